@@ -1,0 +1,51 @@
+#include "host/jobs.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ts {
+namespace {
+
+// Elements per chunk. It sets the order of a norm's additions, and so a norm's last bits.
+constexpr int64_t kChunk = 1 << 16;
+
+template <class Range>
+std::shared_ptr<Job> job_over(int64_t size, Range run_range) {
+  return std::make_shared<Job>((size + kChunk - 1) / kChunk,
+                               [size, run_range = std::move(run_range)](int64_t index) {
+                                 return run_range(index * kChunk, std::min((index + 1) * kChunk, size));
+                               });
+}
+
+}  // namespace
+
+// The items are laid end to end, so that one chunk covers part of a large tensor or many small ones.
+std::shared_ptr<Job> adamw_job(const Kernels& kernels, std::vector<AdamItem> items, bool adopt) {
+  std::vector<int64_t> starts{0};
+  for (const AdamItem& item : items) starts.push_back(starts.back() + item.size);
+  const int64_t size = starts.back();
+  return job_over(size, [adamw = kernels.adamw, items = std::move(items), starts = std::move(starts), adopt](
+                            int64_t begin, int64_t end) {
+    size_t i = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1;
+    for (; starts[i] < end; ++i) {
+      adamw(items[i], adopt, std::max(begin, starts[i]) - starts[i],
+            std::min(end, starts[i + 1]) - starts[i]);
+    }
+    return 0.0;
+  });
+}
+
+std::shared_ptr<Job> accumulate_job(const Kernels& kernels, Dtype dtype, void* total, const void* addend,
+                                    int64_t size, float scale) {
+  return job_over(size, [=, accumulate = kernels.accumulate](int64_t begin, int64_t end) {
+    return accumulate(dtype, total, addend, scale, begin, end);
+  });
+}
+
+std::shared_ptr<Job> squared_norm_job(const Kernels& kernels, Dtype dtype, const void* values, int64_t size) {
+  return job_over(size, [=, squared_norm = kernels.squared_norm](int64_t begin, int64_t end) {
+    return squared_norm(dtype, values, begin, end);
+  });
+}
+
+}  // namespace ts

@@ -1,0 +1,83 @@
+"""The host kernels and their worker pool. This is the only module that imports the extension."""
+
+import os
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from ts_integrations._native import AdamRule, Array, Pool, Ticket, from_dlpack, instruction_sets
+from ts_integrations.errors import ConfigError
+
+__all__ = ["AdamItem", "AdamRule", "Array", "HostPool", "Ticket", "as_array", "instruction_sets"]
+
+AdamItem: TypeAlias = tuple[Array, Array, Array, Array, Array | None, AdamRule]
+"""One tensor's update: master, exp_avg, exp_avg_sq, grad, weight and rule."""
+
+_ISA_VARIABLE = "TRAINSTREAM_ISA"
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """View a contiguous float32, bfloat16 or float16 CPU tensor as a flat array that keeps it alive."""
+    if not tensor.is_cpu:
+        raise ValueError(f"The tensor is on {tensor.device}, and the host kernels need it on the CPU.")
+    if tensor.requires_grad:
+        raise ValueError("The tensor requires grad, and autograd cannot see the host kernels. Detach it.")
+    if tensor.layout is not torch.strided or not tensor.is_contiguous() or tensor.is_neg():
+        raise ValueError("The tensor's elements are not stored one after another. Pass a contiguous copy.")
+    # The capsule holds a tensor, not its storage. It gets an alias of its own, or a later
+    # `tensor.data = ...` would free the memory under the array.
+    return from_dlpack(to_dlpack(tensor.detach()))
+
+
+class HostPool:
+    """Threads that run the host kernels without the GIL.
+
+    Each method checks its arguments, queues a job and returns at once. Jobs run in the order submitted,
+    each on all the threads. No result depends on `threads` or on the instruction set, which is the best
+    that this CPU runs unless the argument or `TRAINSTREAM_ISA` names another.
+    """
+
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        if threads < 1:
+            raise ConfigError(f"threads is {threads}. It must be at least 1.")
+        self.threads = threads
+        self.instruction_set = _choose_instruction_set(instruction_set)
+        self._pool = Pool(threads, self.instruction_set)
+
+    def adamw(self, items: Sequence[AdamItem], *, adopt: bool) -> Ticket:
+        """Scale the gradient, update the float32 master and moments, and round the weight, in one pass.
+
+        The scaled gradient is rounded to grad's dtype, and grad itself is only read. `weight` has grad's
+        dtype, or is None for float32, whose master is the weight. With `adopt`, an element of `weight`
+        that is not its master rounded replaces that master first; without, `weight` is only written.
+        Memory that the call writes may appear in it only once.
+        """
+        return self._pool.adamw(items, adopt)
+
+    def accumulate(self, total: Array, addend: Array, scale: float = 1.0) -> Ticket:
+        """Do `total.mul_(scale).add_(addend)`, to the bit. The ticket's value is the new squared norm."""
+        return self._pool.accumulate(total, addend, scale)
+
+    def squared_norm(self, array: Array) -> Ticket:
+        """Sum the squares in double precision, so that the value is finite if every element is."""
+        return self._pool.squared_norm(array)
+
+    def close(self) -> None:
+        """Finish the queued jobs and join the threads. Collecting the pool does the same."""
+        self._pool.close()
+
+
+def _choose_instruction_set(requested: str | None) -> str:
+    supported = instruction_sets()
+    source = "instruction_set"
+    if requested is None:
+        source, requested = _ISA_VARIABLE, os.environ.get(_ISA_VARIABLE, "").strip() or supported[0]
+    name = requested.strip().lower().replace("-", "").replace("_", "")
+    if name not in supported:
+        raise ConfigError(
+            f"{source} is {requested!r}, which is not an instruction set that this CPU runs. "
+            f"Choose one of {', '.join(supported)}, or leave it unset for the best."
+        )
+    return name
