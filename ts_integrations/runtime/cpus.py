@@ -5,6 +5,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -55,11 +56,12 @@ def _cpus_of_all_ranks(allowed: int, ranks: int) -> int:
     """The CPUs that the ranks divide among themselves.
 
     A launcher that binds ranks gives each a mask narrower than its own, and dividing that mask again would
-    leave most cores idle. So go by the launcher's mask. A mask that it merely passed on equals this one.
+    leave most cores idle. So go by the launcher's mask, as far as it lies in the job's cpuset. A mask that
+    the launcher merely passed on equals this one.
     """
     if ranks == 1:
         return allowed
-    return max(allowed, _affinity(os.getppid()) or 0)
+    return max(allowed, min(_affinity(os.getppid()) or 0, _cpuset_size() or sys.maxsize))
 
 
 def _affinity(pid: int) -> int | None:
@@ -69,10 +71,19 @@ def _affinity(pid: int) -> int | None:
         return None
 
 
+def _cpuset_size() -> int | None:
+    sizes = []
+    for folder in _cgroup_folders("cpuset"):
+        listing = _read(folder / "cpuset.cpus.effective") or _read(folder / "cpuset.effective_cpus")
+        if spans := re.findall(r"(\d+)(?:-(\d+))?", listing):
+            sizes.append(sum(int(last or first) - int(first) + 1 for first, last in spans))
+    return min(sizes, default=None)
+
+
 def _cgroup_quota() -> float | None:
     """The tightest limit, in CPUs, on this process's cgroup and those above it."""
     limits = []
-    for folder in _cgroup_folders():
+    for folder in _cgroup_folders("cpu"):
         fields = _read(folder / "cpu.max").split() or [
             _read(folder / "cpu.cfs_quota_us"),
             _read(folder / "cpu.cfs_period_us"),
@@ -83,12 +94,12 @@ def _cgroup_quota() -> float | None:
     return min(limits, default=None)
 
 
-def _cgroup_folders() -> Iterator[Path]:
+def _cgroup_folders(controller: str) -> Iterator[Path]:
     # A container may see its own cgroup at the root, under a path that only exists on the host.
-    yield from (_CGROUP, _CGROUP / "cpu")
+    yield from (_CGROUP, _CGROUP / controller)
     for line in _read(_PROC / "self" / "cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
-        if controllers == "" or "cpu" in controllers.split(","):
+        if controllers == "" or controller in controllers.split(","):
             group = PurePosixPath(path.lstrip("/"))
             yield from (_CGROUP / controllers / level for level in (group, *group.parents))
 
