@@ -42,10 +42,18 @@ class Stream(torch.Stream):
 
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False, external=False):
-        return super().__new__(cls, "cuda", enable_timing=enable_timing, blocking=blocking)
+        event = super().__new__(cls, "cuda", blocking=blocking)
+        # torch.Event.elapsed_time refuses a subclass, so a plain event keeps the time.
+        event._timer = torch.Event("cuda", enable_timing=enable_timing)
+        return event
 
     def record(self, stream=None) -> None:
-        super().record(torch.cuda.current_stream() if stream is None else stream)
+        stream = torch.cuda.current_stream() if stream is None else stream
+        self._timer.record(stream)
+        super().record(stream)
+
+    def elapsed_time(self, end_event) -> float:
+        return self._timer.elapsed_time(end_event._timer)
 
     def wait(self, stream=None) -> None:
         super().wait(torch.cuda.current_stream() if stream is None else stream)
