@@ -1,9 +1,10 @@
-"""Stands in for NCCL: gloo moves the bytes over loopback, and the simulator sees a kernel on the current stream.
+"""Stands in for NCCL: gloo moves the bytes over loopback, and the simulator logs a kernel.
 
 Staging through `.cpu()` would be simpler, but its wait would hide races that NCCL does not.
 """
 
 import ctypes
+import functools
 import types
 
 import torch
@@ -18,6 +19,24 @@ def install() -> None:
         vars(module).update(ProcessGroupNCCL=ProcessGroup, is_nccl_available=lambda: True)
     # DDP's statistics need a CUDA timer, which a CPU-only build leaves out.
     dist.Logger.set_runtime_stats_and_log = lambda self: None
+    _finish_ddp_construction()
+
+
+def _finish_ddp_construction() -> None:
+    """Lightning's DDPStrategy._setup_model builds DDP on a new stream, and never waits for that stream.
+
+    The first forward therefore races with the broadcast of the weights, which would fail every such run.
+    """
+    ddp = torch.nn.parallel.DistributedDataParallel
+    construct = ddp.__init__
+
+    @functools.wraps(construct)
+    def construct_and_wait(self, *args, **kwargs):
+        construct(self, *args, **kwargs)
+        if torch.cuda.current_stream() != torch.cuda.default_stream():
+            torch.cuda.current_stream().synchronize()
+
+    ddp.__init__ = construct_and_wait
 
 
 def _tensors(nested) -> list[torch.Tensor]:
