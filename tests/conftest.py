@@ -15,7 +15,7 @@ try:
 except simulator.Unavailable as error:
     NO_SIMULATOR = str(error)
 
-import torch  # noqa: E402 (the simulator has to be loaded first)
+import torch  # Only now: the simulator has to be loaded first.
 
 
 def pytest_configure(config):

@@ -71,7 +71,7 @@ def limit_pinning(nbytes: int) -> None:
 
 
 def reset() -> None:
-    """Finish all device work; restore default settings; forget reports, past accesses, peaks and statistics."""
+    """Finish all device work, restore the defaults, and forget reports, accesses, peaks and statistics."""
     lib.reset()
 
 

@@ -4,8 +4,8 @@ A mutex is not a hand-off: which thread takes it first is luck, and luck must no
 
 Note [Conditions]
 Future, Event, Semaphore and Barrier are all built on Condition, so patching it covers them. A thread learns
-of past notifications when it enters the condition, and not only when `wait` returns: `while not ready: wait()`
-never waits if the notifier came first, and is just as correct.
+of past notifications when it enters the condition, and not only when `wait` returns, because
+`while not ready: wait()` never waits if the notifier came first, and is just as correct.
 """
 
 import collections

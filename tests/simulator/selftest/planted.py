@@ -1,5 +1,7 @@
 """Turns a scenario with a `bug` switch into two tests: the bug is reported, and the fix is not."""
 
+import threading
+
 import pytest
 import torch
 
@@ -23,6 +25,27 @@ class Rig:
     def download(self):
         self.host.copy_(self.device, non_blocking=True)
         return torch.cuda.current_stream().record_event()
+
+
+class Gate:
+    """A bare lock: it decides which thread goes first, but is no hand-off."""
+
+    def __init__(self):
+        self._lock = threading.Lock()
+        self._lock.acquire()
+        self.open = self._lock.release
+
+    def pass_through(self):
+        assert self._lock.acquire(timeout=60)
+
+
+def run_unordered(pool, task):
+    """Return the future of a task that has run, without the caller learning that it has."""
+    gate = Gate()
+    future = pool.submit(task)
+    pool.submit(gate.open)
+    gate.pass_through()
+    return future
 
 
 class Scenarios:

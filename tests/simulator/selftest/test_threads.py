@@ -1,5 +1,3 @@
-"""Threads here are put in sequence with bare locks, which fix what happens first but order nothing."""
-
 import concurrent.futures
 import queue
 import threading
@@ -8,28 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from .planted import LENGTH, Rig, Scenarios
+from .planted import LENGTH, Gate, Rig, Scenarios, run_unordered
 
 scenarios = Scenarios()
-
-
-class Gate:
-    def __init__(self):
-        self._lock = threading.Lock()
-        self._lock.acquire()
-        self.open = self._lock.release
-
-    def pass_through(self):
-        assert self._lock.acquire(timeout=60)
-
-
-def run_unordered(pool, task):
-    """Return the future of a task that has run, without the caller learning that it has."""
-    gate = Gate()
-    future = pool.submit(task)
-    pool.submit(gate.open)
-    gate.pass_through()
-    return future
 
 
 @scenarios.reported_as("a read by aten::sum on thread")
