@@ -28,16 +28,16 @@ function(add_kernels name)
   add_library(kernels_${name} OBJECT csrc/host/kernels.cpp)
   target_include_directories(kernels_${name} PRIVATE csrc)
   target_compile_definitions(kernels_${name} PRIVATE TS_KERNELS=${name}_kernels)
-  # Without the two -fno flags sqrt and the selects keep the loops scalar; neither changes a value.
-  # Contraction would: only some instruction sets have a fused multiply-add.
+  # errno would keep the square roots scalar. Contraction would change bits, since only some instruction
+  # sets have a fused multiply-add.
   target_compile_options(kernels_${name} PRIVATE
-    -Wall -Wextra -O3 -fno-fast-math -fno-math-errno -fno-trapping-math -ffp-contract=off -fno-lto ${ARGN})
+    -Wall -Wextra -O3 -fno-fast-math -fno-math-errno -ffp-contract=off -fno-lto ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  add_kernels(avx2 -mavx2)
+  add_kernels(avx2 -mavx2 -mf16c)
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
   target_compile_definitions(_native PRIVATE TS_X86_KERNELS)
 endif()

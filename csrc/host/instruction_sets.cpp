@@ -1,5 +1,9 @@
 #include "host/instruction_sets.h"
 
+#ifdef TS_X86_KERNELS
+#include <cpuid.h>
+#endif
+
 #include <stdexcept>
 
 namespace ts {
@@ -19,7 +23,10 @@ std::vector<Build> runnable_builds() {
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     builds.push_back({"avx512", &avx512_kernels});
   }
-  if (__builtin_cpu_supports("avx2")) builds.push_back({"avx2", &avx2_kernels});
+  // Not every compiler's builtin knows F16C.
+  unsigned eax, ebx, ecx, edx;
+  const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  if (__builtin_cpu_supports("avx2") && has_f16c) builds.push_back({"avx2", &avx2_kernels});
 #endif
   builds.push_back({"portable", &portable_kernels});
   return builds;
