@@ -17,6 +17,11 @@ except simulator.Unavailable as error:
 
 import torch  # Only now: the simulator has to be loaded first.
 
+from tests.harness import native_jobs
+
+if simulator.active():
+    native_jobs.declare_to_simulator()
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: uses the `cuda` fixture (applied automatically)")

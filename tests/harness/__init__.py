@@ -1,0 +1,1 @@
+"""What parity tests share: small models, and the comparison of a stock run with an offloaded one."""

@@ -1,0 +1,94 @@
+"""Runs a scenario stock and offloaded, compares the results, and checks that offloading happened."""
+
+import contextlib
+import copy
+
+import torch
+from torch.utils import _pytree as pytree
+
+import ts_integrations as ts
+
+
+def snapshot(value):
+    """CPU copies of every tensor in a nested value. A module stands for its state dict."""
+
+    def leaf(item):
+        if isinstance(item, torch.nn.Module):
+            return snapshot(dict(item.state_dict()))
+        return item.detach().cpu().clone() if isinstance(item, torch.Tensor) else copy.copy(item)
+
+    return pytree.tree_map(leaf, value)
+
+
+def assert_close(actual, expected, *, atol=2e-5, rtol=1e-4):
+    """To rounding. Adam magnifies the last bit of a tiny gradient, but a missed step is off by about lr."""
+    torch.testing.assert_close(snapshot(actual), snapshot(expected), atol=atol, rtol=rtol, check_stride=False)
+
+
+def assert_same_bits(actual, expected):
+    assert_close(actual, expected, atol=0, rtol=0)
+
+
+@contextlib.contextmanager
+def offloading(*purposes):
+    """Fails unless, inside the block, bytes of each purpose crossed the link in their usual direction."""
+    before = ts.transfer_stats()
+    yield
+    after = ts.transfer_stats()
+    for purpose in purposes:
+        direction = "upload_bytes" if purpose == "weights" else "download_bytes"
+        assert after[direction][purpose] > before[direction][purpose], f"no {purpose} were offloaded"
+
+
+def assert_parity(scenario, *, moves=("gradients", "weights"), **tolerances):
+    """`scenario(offload: bool)` returns modules, tensors and numbers, nested as it likes.
+
+    Both runs start from the same seed. Returns the offloaded run's result.
+    """
+    torch.manual_seed(0)
+    before = ts.transfer_stats()
+    expected = snapshot(scenario(False))
+    assert ts.transfer_stats() == before, "the stock run was offloaded"
+    torch.manual_seed(0)
+    with offloading(*moves):
+        result = scenario(True)
+    assert_close(result, expected, **tolerances)
+    return result
+
+
+class MasterAdamW(torch.optim.AdamW):
+    """The stock reference for 16-bit parameters: torch's own AdamW, run on float32 master weights."""
+
+    def step(self, closure=None):
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step_masters()
+        return loss
+
+    @torch.no_grad()
+    def _step_masters(self):
+        for group in self.param_groups:
+            for param in (param for param in group["params"] if param.grad is not None):
+                state = self.state[param]
+                if not state:
+                    state["master"] = param.detach().float().clone()
+                    state.update(step=torch.tensor(0.0), exp_avg=torch.zeros_like(state["master"]))
+                    state["exp_avg_sq"] = torch.zeros_like(state["master"])
+                master = state["master"]
+                master.copy_(torch.where(master.to(param.dtype) == param, master, param.float()))
+                torch.optim._functional.adamw(
+                    *(
+                        [master],
+                        [param.grad.float()],
+                        [state["exp_avg"]],
+                        [state["exp_avg_sq"]],
+                        [],
+                        [state["step"]],
+                    ),
+                    **{key: group[key] for key in ("amsgrad", "lr", "weight_decay", "eps", "maximize")},
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                )
+                param.copy_(master)

@@ -1,0 +1,48 @@
+"""Train models that do not fit their GPU, by keeping state, gradients, activations and weights on the host."""
+
+import importlib.metadata
+import pkgutil
+
+# Run from a checkout, this folder shadows the installed one, which has the compiled extension.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+import _trainstream_autoload
+
+from ts_integrations.config import OffloadConfig
+from ts_integrations.engine import memory_report, unwrap, wrap
+from ts_integrations.errors import (
+    BudgetError,
+    CheckpointError,
+    ConfigError,
+    TrainStreamError,
+    TrainStreamWarning,
+    UnsupportedError,
+)
+from ts_integrations.offload.activations import ActivationOffloader
+from ts_integrations.offload.blocks import find_blocks
+from ts_integrations.offload.gradients import GradientOffloader
+from ts_integrations.offload.optimizer import OffloadAdamW
+from ts_integrations.runtime.host_memory import pinned_stats
+from ts_integrations.runtime.link import transfer_stats
+
+__version__ = importlib.metadata.version("ts-integrations")
+__all__ = [
+    "ActivationOffloader",
+    "BudgetError",
+    "CheckpointError",
+    "ConfigError",
+    "GradientOffloader",
+    "OffloadAdamW",
+    "OffloadConfig",
+    "TrainStreamError",
+    "TrainStreamWarning",
+    "UnsupportedError",
+    "find_blocks",
+    "memory_report",
+    "pinned_stats",
+    "transfer_stats",
+    "unwrap",
+    "wrap",
+]
+
+_trainstream_autoload.install()  # An explicit import registers the front doors, whatever the environment says.

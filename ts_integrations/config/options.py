@@ -1,0 +1,118 @@
+"""OffloadConfig, and the one parser behind every way of giving options."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+import torch
+
+from ts_integrations.config import values
+from ts_integrations.config.values import Auto, Blocks
+from ts_integrations.errors import ConfigError
+
+
+def _option(default: object, read: Callable[[object], object]) -> Any:
+    return dataclasses.field(default=default, metadata={"read": read})
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class OffloadConfig:
+    """What leaves the device, and how. Frozen, and validated when it is made.
+
+    Names and values are read as people type them: in any letter case, with dashes for underscores,
+    and with ``yes``, ``on`` or ``1`` for true. ``docs/options.md`` describes each option.
+    """
+
+    gradients: bool | Auto = _option("auto", values.auto_switch)
+    activations: bool | float | Auto = _option("auto", values.share)
+    weights: bool | float | Auto = _option("auto", values.share)
+    overlap: bool = _option(True, values.switch)
+    device: torch.device | None = _option(None, values.device)
+    device_memory: int | None = _option(None, values.size)
+    threads: int | None = _option(None, values.count)
+    blocks: Blocks | None = _option(None, values.blocks)
+
+    def __init__(self, /, **options: Any) -> None:
+        given = _by_name(options.items())
+        for field in dataclasses.fields(self):
+            value = _read(field, given[field.name]) if field.name in given else field.default
+            object.__setattr__(self, field.name, value)
+
+    @classmethod
+    def parse(cls, options: str | Mapping[Any, Any] | None) -> Self:
+        """Read ``"key=value,key=value"``, or a mapping such as a YAML block."""
+        if options is None:
+            return cls()
+        if isinstance(options, str):
+            return cls(**_by_name(_split(options)))
+        if isinstance(options, Mapping):
+            return cls(**_by_name(options.items()))
+        raise ConfigError(
+            f"Options must be a mapping or a string such as 'gradients=true,threads=8', not {options!r}."
+        )
+
+    @classmethod
+    def resolve(cls, config: "OffloadConfig | None", options: Mapping[str, Any]) -> "OffloadConfig":
+        """An entry point's ``config=`` with its keyword options laid over it."""
+        if not isinstance(config, OffloadConfig):
+            config = cls.parse(config)
+        return config.replace(**options)
+
+    def replace(self, /, **options: Any) -> Self:
+        """A copy with these options changed."""
+        return type(self)(**{**vars(self), **_by_name(options.items())})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The options that differ from their defaults, as plain values that `parse` reads back.
+
+        Blocks that were given as modules stay modules.
+        """
+        plain: dict[type, Callable[[Any], Any]] = {torch.device: str, tuple: list}
+        return {
+            field.name: plain[type(value)](value) if type(value) in plain else value
+            for field in dataclasses.fields(self)
+            if (value := getattr(self, field.name)) != field.default
+        }
+
+
+def _read(field: dataclasses.Field[Any], value: object) -> object:
+    if field.default is None and values.is_unset(value):
+        return None
+    try:
+        return field.metadata["read"](value)
+    except ValueError as expected:
+        raise ConfigError(f"Option {field.name}={value!r} is not valid. Give {expected}.") from None
+
+
+def _by_name(pairs: Iterable[tuple[object, object]]) -> dict[str, object]:
+    known = [field.name for field in dataclasses.fields(OffloadConfig)]
+    given: dict[str, object] = {}
+    for key, value in pairs:
+        name = re.sub(r"[\s_-]+", "_", str(key).lower()).strip("_")
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f" Did you mean '{close[0]}'?" if close else ""
+            raise ConfigError(f"Unknown option {key!r}.{hint} The options are: {', '.join(known)}.")
+        if name in given:
+            raise ConfigError(f"Option '{name}' is given twice, as {given[name]!r} and {value!r}. Keep one.")
+        given[name] = value
+    return given
+
+
+def _split(text: str) -> list[tuple[str, str]]:
+    # A comma ends a value only where another `key=` follows, so values may hold commas.
+    items = re.split(r"[,;][\s,;]*(?=[\w -]+=)", _unquote(text).strip(",; \t\r\n"))
+    pairs = []
+    for item in filter(None, items):
+        key, equals, value = item.partition("=")
+        if not equals:
+            raise ConfigError(f"Option {item!r} has no value. Write options as key=value,key=value.")
+        pairs.append((key.strip(), _unquote(value)))
+    return pairs
+
+
+def _unquote(text: str) -> str:
+    text = text.strip()
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text

@@ -1,0 +1,107 @@
+"""Readers for option values as people type them. Each raises ValueError with what it expected."""
+
+import math
+import numbers
+import re
+from collections.abc import Iterable
+from typing import Literal
+
+import torch
+from torch import nn
+
+Auto = Literal["auto"]
+Blocks = tuple[nn.Module, ...] | tuple[str, ...]
+
+_TRUE = {"true", "yes", "y", "on", "1"}
+_FALSE = {"false", "no", "n", "off", "0"}
+_UNSET = {"none", "null", "auto"}
+_SIZE = re.compile(r"(?P<number>[\d_.]+(?:e\+?\d+)?)\s*(?:(?P<prefix>[kmgt])(?P<unit>ib|i|b)?|b|bytes)?")
+
+
+def _word(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def _number(value: object) -> float:
+    """The value as a float, or NaN (which fails every range check) if it is no number."""
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        return math.nan
+    try:
+        return float(value)
+    except ValueError:
+        return math.nan
+
+
+def is_unset(value: object) -> bool:
+    return value is None or (isinstance(value, str) and _word(value) in _UNSET)
+
+
+def switch(value: object) -> bool:
+    if _word(value) not in _TRUE | _FALSE:
+        raise ValueError("true or false")
+    return _word(value) in _TRUE
+
+
+def auto_switch(value: object) -> bool | Auto:
+    if _word(value) == "auto":
+        return "auto"
+    if _word(value) not in _TRUE | _FALSE:
+        raise ValueError("auto, true or false")
+    return switch(value)
+
+
+def share(value: object) -> bool | float | Auto:
+    word = _word(value)
+    if word in _TRUE | _FALSE | {"auto"}:
+        return auto_switch(value)
+    fraction = _number(word[:-1]) / 100 if word.endswith("%") else _number(value)
+    if not 0 <= fraction <= 1:
+        raise ValueError("auto, true, false or a fraction from 0 to 1")
+    return bool(fraction) if fraction in (0, 1) else fraction
+
+
+def count(value: object) -> int:
+    number = _number(value)
+    if not (1 <= number <= 4096 and number.is_integer()):
+        raise ValueError("a whole number from 1 to 4096")
+    return int(number)
+
+
+def size(value: object) -> int:
+    """Bytes. ``GB`` is decimal; ``GiB`` and a bare ``g`` are binary, as in Docker and Slurm."""
+    nbytes = math.nan
+    if match := _SIZE.fullmatch(_word(value)):
+        power = "kmgt".index(match["prefix"]) + 1 if match["prefix"] else 0
+        nbytes = _number(match["number"]) * (1000 if match["unit"] == "b" else 1024) ** power
+    if not 1024 <= nbytes < 2**63:
+        raise ValueError("a size with its unit, such as 20GiB or 500MB, or a number of bytes from 1024 up")
+    return int(nbytes)
+
+
+def device(value: object) -> torch.device:
+    word = _word(value).replace(" ", "").replace("gpu", "cuda")
+    if not re.fullmatch(r"cpu|\d{1,2}|cuda(:\d{1,2})?", word):
+        raise ValueError("cpu, cuda or cuda:N")
+    return torch.device("cuda", int(word)) if word.isdigit() else torch.device(word)
+
+
+def blocks(value: object) -> Blocks:
+    is_list = isinstance(value, Iterable) and not isinstance(value, str)
+    items = list(value) if is_list else [value]  # type: ignore[call-overload]
+    if items and all(isinstance(item, nn.Module) for item in items):
+        return tuple(items)
+    names = [item.__name__ if isinstance(item, type) else item for item in items]
+    if names and all(isinstance(name, str) for name in names):
+        words = tuple(word for name in names for word in re.split(r"[\s,+]+", name) if word)
+        if words and all(word.isidentifier() for word in words):
+            return words
+    raise ValueError("the repeated layers, as modules or by class name, such as LlamaDecoderLayer")
+
+
+def format_bytes(nbytes: float) -> str:
+    """``1.5 GiB``: a size for people, in a form that the size options read back."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(nbytes) < 1024:
+            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.1f} TiB"

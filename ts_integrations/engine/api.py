@@ -1,0 +1,113 @@
+"""wrap, unwrap and memory_report."""
+
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ts_integrations.config import OffloadConfig
+from ts_integrations.engine.engine import Engine, engine_of
+from ts_integrations.errors import TrainStreamError, UnsupportedError
+from ts_integrations.offload import support
+from ts_integrations.offload.optimizer import OffloadedOptimizer, check_optimizer, revert
+from ts_integrations.offload.standin import StandIn
+from ts_integrations.telemetry.report import MemoryReport
+
+ModelT = TypeVar("ModelT", bound=nn.Module)
+OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
+
+
+@overload
+def wrap(
+    model: ModelT, optimizer: None = None, *, config: OffloadConfig | None = None, **options: Any
+) -> ModelT: ...
+@overload
+def wrap(
+    model: ModelT, optimizer: OptimizerT, *, config: OffloadConfig | None = None, **options: Any
+) -> tuple[ModelT, OptimizerT]: ...
+def wrap(
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    config: OffloadConfig | None = None,
+    **options: Any,
+) -> nn.Module | tuple[nn.Module, Optimizer]:
+    """Offload a model and its optimizer in place, and return the same objects.
+
+    Without an optimizer, as for a teacher or a reference model, only the model is returned. Calling
+    this again on the same model adds another optimizer, or changes the options that are given.
+
+    Args:
+        model: On a GPU, or on the CPU with ``device=`` to move it there as far as it fits.
+        optimizer: Its schedulers, hooks and state carry over.
+        config: Options as an `OffloadConfig`. Keyword options are laid over it.
+    """
+    if not isinstance(model, nn.Module):
+        raise UnsupportedError(f"wrap takes a torch.nn.Module first, not a {type(model).__name__}.")
+    module = _innermost(model)
+    engine = engine_of(module)
+    if config is None and engine is not None:
+        config = engine.config
+    elif config is None and isinstance(optimizer, OffloadedOptimizer):
+        config = optimizer.core.config
+    config = OffloadConfig.resolve(config, options)
+    if optimizer is not None:
+        check_optimizer(optimizer)
+    support.check_model(module, [p for g in optimizer.param_groups for p in g["params"]] if optimizer else [])
+
+    optimizers: list[Optimizer] = [] if optimizer is None else [optimizer]
+    if engine is None or engine.config != config:
+        previous, engine = engine, Engine(module, config, replacing=engine)
+        optimizers += previous.offloaders.optimizers if previous is not None else []
+    for each in optimizers:
+        engine.attach(each)
+    return model if optimizer is None else (model, optimizer)
+
+
+def unwrap(model: ModelT, *, device: torch.device | str | None = None) -> ModelT:
+    """Undo `wrap`: the model and its optimizers become stock PyTorch again.
+
+    Weights, gradients and optimizer state all move to `device`, by default the one that the model
+    computes on. Pass ``device="cpu"`` if they do not fit there. 16-bit parameters lose their master weights.
+    """
+    engine = _require_engine(model)
+    engine.close(None if device is None else torch.device(device))
+    for param in model.parameters():
+        if isinstance(param.grad, StandIn):
+            param.grad = param.grad.materialize()
+    for optimizer in engine.offloaders.optimizers:
+        if isinstance(optimizer, OffloadedOptimizer):
+            revert(optimizer)
+    return model
+
+
+def memory_report(model: nn.Module) -> MemoryReport:
+    """Where this rank's bytes are now. It prints as a table, and indexes as ``[tier][kind]``."""
+    return _require_engine(model).report()
+
+
+def find_engine(model: nn.Module) -> Engine | None:
+    """The engine of a wrapped model, through DDP and ``torch.compile``."""
+    return engine_of(_innermost(model))
+
+
+def _require_engine(model: nn.Module) -> Engine:
+    engine = find_engine(model)
+    if engine is None:
+        raise TrainStreamError(
+            f"This {type(model).__name__} is not offloaded. Pass the model given to ts.wrap."
+        )
+    return engine
+
+
+def _innermost(model: nn.Module) -> nn.Module:
+    if isinstance(model, nn.DataParallel):
+        raise UnsupportedError(
+            "DataParallel copies the weights to every GPU in each step, and cannot be offloaded. Start one "
+            "process for each GPU with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES."
+        )
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return _innermost(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else _innermost(inner)

@@ -1,0 +1,192 @@
+"""Engine: wires the offloaders to one model."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils import _pytree as pytree
+
+from ts_integrations.config import OffloadConfig
+from ts_integrations.engine.governor import Governor
+from ts_integrations.engine.offloaders import Offloaders
+from ts_integrations.errors import ConfigError
+from ts_integrations.offload import casts, saved_tensors, support
+from ts_integrations.offload.activations import Tape
+from ts_integrations.offload.blocks import require_blocks, resolve_blocks
+from ts_integrations.offload.calls import BlockCalls, Observer
+from ts_integrations.offload.optimizer import convert
+from ts_integrations.offload.weights import WeightStreamer
+from ts_integrations.planning.placement import share_of
+from ts_integrations.telemetry.report import MemoryReport, Parts, measure, summarize
+
+_ATTRIBUTE = "_trainstream_engine"
+
+
+def engine_of(model: nn.Module) -> "Engine | None":
+    engine: Engine | None = vars(model).get(_ATTRIBUTE)
+    return engine
+
+
+class Engine:
+    """Lives on its model from `wrap` until `close`. A copy or a pickle of the model has none."""
+
+    def __init__(self, model: nn.Module, config: OffloadConfig, replacing: "Engine | None" = None) -> None:
+        self.model, self.config = model, config
+        self.device = _compute_device(model, config)
+        self.blocks = resolve_blocks(model, config.blocks)
+        self.offloaders = Offloaders()
+        self._governor: Governor | None = None
+        self._calls: BlockCalls | None = None
+        self._trains = False
+        if replacing is not None:
+            replacing._stop()  # Streamed weights work without an engine, and stay where they are.
+        if self.device.type == "cuda":
+            self._start()
+        elif config.device is not None:
+            model.to(self.device)
+        vars(model)[_ATTRIBUTE] = self
+
+    def attach(self, optimizer: Optimizer) -> None:
+        offloaded = convert(optimizer, self.config)
+        offloaded.core.before_update = self._before_update
+        self.offloaders.optimizers.add(offloaded)
+
+    def announce_backward(self, is_last: bool | None) -> None:
+        """Say whether the coming backward is the last before a step. This changes speed, never results."""
+        for gradients in self.offloaders.gradients:
+            gradients.is_last_backward = is_last
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        """Around a forward pass that may call blocks without calling any module that contains them."""
+        return contextlib.nullcontext() if self._calls is None else self._calls.scopes(self.model, None, ())
+
+    def summary(self) -> str:
+        """One line that says what lives where."""
+        return summarize(self.model, self.config, self.device, self._parts())
+
+    def report(self) -> MemoryReport:
+        return measure(self.model, self._parts())
+
+    def close(self, device: torch.device | None = None) -> None:
+        """Take every hook off the model and leave its weights on `device`, by default where it computes.
+
+        Optimizers keep their state on the host, where it can still be saved.
+        """
+        for optimizer in self.offloaders.optimizers:
+            if hasattr(optimizer, "core"):
+                optimizer.core.detach()
+        if self.offloaders.weights is not None:
+            self.offloaders.weights.release(device)
+        self._stop()
+        vars(self.model).pop(_ATTRIBUTE, None)
+        if device is not None:
+            self.model.to(device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def _parts(self) -> Parts:
+        offloaders = self.offloaders
+        cores = [optimizer.core for optimizer in offloaders.optimizers if hasattr(optimizer, "core")]
+        return Parts(cores, offloaders.activations, offloaders.weights, len(self.blocks))
+
+    def _start(self) -> None:
+        config, offloaders = self.config, self.offloaders
+        for name in ("activations", "weights"):
+            if getattr(config, name) not in ("auto", False):
+                require_blocks(self.blocks, f"{name}={getattr(config, name)}")
+        if config.device is None:  # Whatever the user has left on the CPU stays there.
+            self.blocks = [block for block in self.blocks if all(p.is_cuda for p in block.parameters())]
+        if self.blocks and config.activations:
+            share = True if config.activations == "auto" else config.activations
+            offloaders.activations = Tape(self.device, share_of(share, len(self.blocks)))
+        offloaders.weights = WeightStreamer(self.model, self.blocks, self.device)
+        tensors = itertools.chain(self.model.parameters(), self.model.buffers())
+        self._governor = Governor(config, self.device, offloaders)
+        try:
+            self._governor.start(sum(tensor.nbytes for tensor in tensors) - sum(offloaders.block_weights))
+        except BaseException:
+            self._stop()
+            raise
+        tensors = itertools.chain(self.model.parameters(), self.model.buffers())
+        if config.device is not None and any(tensor.device != self.device for tensor in tensors):
+            self.model.to(self.device)  # Streamed weights already count as being there.
+        # Without blocks, the model itself is what the governor measures.
+        self._calls = BlockCalls(self.model, self.blocks or [self.model], self._forward, self._block)
+
+    def _stop(self) -> None:
+        if self._calls is not None:
+            self._calls.remove()
+        if self._governor is not None:
+            self._governor.stop()
+        if self.offloaders.weights is not None:
+            self.offloaders.weights.evict()
+        self._calls = self._governor = self.offloaders.weights = self.offloaders.activations = None
+
+    def _before_update(self) -> None:
+        if engine_of(self.model) is not self:
+            return
+        if self._governor is None and (device := support.cuda_device(self.model.parameters())) is not None:
+            self.device = device  # The model was moved after it was wrapped.
+            self._start()
+        if self.offloaders.activations is not None:
+            self.offloaders.activations.drain()
+        if self._governor is not None:
+            self._governor.before_update()
+
+    @contextlib.contextmanager
+    def _forward(self, module: nn.Module) -> Iterator[Observer]:
+        weights, activations = self.offloaders.weights, self.offloaders.activations
+        # A reentrant checkpoint around the whole call turns gradients off.
+        self._trains = torch.is_grad_enabled() or (module is not self.model and module.training)
+        if weights is not None and module not in self.blocks:
+            weights.prepare()
+        with contextlib.nullcontext() if activations is None else activations.forward(module):
+            yield functools.partial(self._observe, "after_forward")
+
+    @contextlib.contextmanager
+    def _block(self, index: int, inputs: object) -> Iterator[Observer]:
+        weights, activations = self.offloaders.weights, self.offloaders.activations
+        if self._governor is not None and not saved_tensors.in_backward():
+            first = next(
+                (leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)), None
+            )
+            self._governor.before_block(index, 0 if first is None else first.numel(), self._trains)
+        with contextlib.ExitStack() as stack:
+            if self.blocks:
+                stack.enter_context(casts.uncached())  # Under every option, so that none changes a bit.
+            if activations is not None:
+                stack.enter_context(activations.block(index))
+            if weights is not None and self.blocks and self.config.weights:
+                stack.enter_context(weights.running(index))
+            if activations is not None or (self.blocks and self.config.weights):
+                stack.enter_context(casts.recast_in_backward())
+            yield functools.partial(self._observe, "after_block")
+
+    def _observe(self, event: str, output: object) -> None:
+        if self._governor is not None and self._governor.meter is not None:
+            getattr(self._governor.meter, event)(output)
+
+
+def _compute_device(model: nn.Module, config: OffloadConfig) -> torch.device:
+    current = support.cuda_device(model.parameters())
+    if config.device is None or config.device.type == "cpu":
+        return config.device or current or torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise ConfigError(
+            f"device={config.device} was asked for, and this torch sees no GPU. "
+            "Leave device out to compute on the CPU, or install a CUDA build of torch."
+        )
+    if config.device.index is None:
+        return current or torch.device("cuda", torch.cuda.current_device())
+    if config.device.index >= torch.cuda.device_count():
+        raise ConfigError(
+            f"device={config.device} was asked for, and there are {torch.cuda.device_count()} GPUs. "
+            "Choose a lower index."
+        )
+    return config.device

@@ -1,0 +1,165 @@
+"""``auto``: starts from the safe side, measures a step, and then offloads as little as fits."""
+
+import dataclasses
+import math
+import weakref
+
+import torch
+
+from ts_integrations.config import OffloadConfig, format_bytes
+from ts_integrations.engine.meter import Meter, Profile
+from ts_integrations.engine.offloaders import Offloaders
+from ts_integrations.errors import BudgetError
+from ts_integrations.planning.placement import Placement, fewest_resident, place, weight_bytes
+from ts_integrations.runtime import device_memory
+
+_USABLE = 0.9  # The rest is left for fragmentation and for workspaces.
+
+_governors: weakref.WeakSet["Governor"] = weakref.WeakSet()
+
+
+class Governor:
+    """Keeps one model within its budget.
+
+    While a `meter` runs, all that may leave does: measuring from the other side would run out of memory
+    just when offloading is needed. A new measurement starts with any batch larger than those measured.
+    """
+
+    def __init__(self, config: OffloadConfig, device: torch.device, offloaders: Offloaders) -> None:
+        self._config, self._device, self._offloaders = config, device, offloaders
+        self._budget = self._read_budget()
+        self._usage = device_memory.usage(device)
+        self._profile: Profile | None = None
+        self.meter: Meter | None = None
+        self._measured_weights: int | None = None
+        self._floor = 0  # Allocated between steps, apart from what the plan controls.
+        self._growth = 1.0  # How much larger this batch is than any that was measured.
+        self._last_block = math.inf
+        self._is_new_step = True
+        self._may_grow = False
+        _governors.add(self)
+
+    def start(self, other_bytes: int) -> None:
+        """Refuse a hopeless budget, or else place the weights. `other_bytes` must be on the device."""
+        least = other_bytes + self._least_weight_bytes()
+        if least > self._budget:
+            self._refuse(least, "for the weights that cannot stream, and more for a batch's working memory")
+        self._offloaders.apply(self._safe_placement())
+
+    def stop(self) -> None:
+        _governors.discard(self)
+
+    def before_block(self, index: int, size: int, trains: bool) -> None:
+        """`size` counts the elements of the block's input. `trains` is whether a backward may follow."""
+        is_new_pass, self._last_block = index <= self._last_block, index
+        if is_new_pass:
+            self._review(trains)
+        if self._profile is not None and trains and not self._profile.trains:
+            self._profile = self.meter = None
+        profile = self._profile
+        growth = 1.0 if profile is None else size / profile.sizes.get(index, size or 1)
+        if is_new_pass or growth > self._growth:
+            self._growth = max(growth, self._growth if self.meter or not is_new_pass else 1.0)
+            # Evaluation is covered by a training profile, scaled up.
+            is_uncovered = profile is None or (self._growth > 1 and trains == profile.trains)
+            self._replan(trains, measure=is_uncovered)
+        if self.meter is not None and self.meter.trains == trains:
+            self.meter.sizes[index] = max(size, 1, self.meter.sizes.get(index, 0))
+
+    def before_update(self) -> None:
+        self._is_new_step = self._may_grow = True
+        self._last_block = math.inf
+        if self.meter is not None and self.meter.saw_backward:
+            self._conclude()
+
+    def _review(self, trains: bool) -> None:
+        """Between forward passes: take in what has happened since the last one."""
+        before, self._usage = self._usage, device_memory.usage(self._device)
+        has_optimizer = bool(self._offloaders.optimizers)
+        if self._usage.failures > before.failures:
+            self._profile = self.meter = None  # What was known has proved wrong.
+        elif self.meter is not None:
+            if not self.meter.awaits_backward or (self.meter.saw_backward and not has_optimizer):
+                self._conclude()
+            elif not self.meter.trains and trains:
+                self.meter = None
+        elif self._profile is not None and self._usage.peak > max(before.peak, self._budget):
+            excess = self._usage.peak - int(_USABLE * self._budget)
+            self._profile.working_bytes += min(excess, self._profile.working_bytes)
+        # Later in a step, earlier passes' tensors are allocated too, and the profile already counts those.
+        if self._is_new_step or not trains or not has_optimizer:
+            self._floor = self._usage.allocated - self._offloaders.planned_bytes()
+        self._is_new_step &= not trains
+
+    def _replan(self, trains: bool, measure: bool) -> None:
+        offloaders = self._offloaders
+        if self._profile is None:
+            placement = self._safe_placement()
+        else:
+            others = [other for other in _governors if other is not self and other._device == self._device]
+            working = self._growth * self._profile.working_bytes
+            working += sum(other._profile.working_bytes for other in others if other._profile is not None)
+            is_measuring = measure or self.meter is not None
+            may_grow = self._may_grow and not is_measuring and not any(other.meter for other in others)
+            self._may_grow &= not may_grow
+            demand = offloaders.demand(self._floor + int(working))
+            budget = int(_USABLE * self._budget)
+            placement = place(demand, self._config, budget, offloaders.resident_blocks, may_grow)
+            if is_measuring:
+                placement = Placement(resident_blocks=placement.resident_blocks)
+        offloaders.apply(placement)
+        if measure and self.meter is None:
+            self.meter = Meter(self._device, offloaders.planned_bytes, trains)
+            self._measured_weights = None if offloaders.spare_bytes_in_use else offloaders.weight_allowance
+
+    def _conclude(self) -> None:
+        assert self.meter is not None
+        (profile, highest), self.meter = self.meter.finish(self._measured_weights), None
+        if self._config.device_memory is not None and self._measured_weights is not None:
+            least = highest - self._measured_weights + self._least_weight_bytes()
+            if least > self._budget:
+                self._refuse(least, "for this batch, with everything offloaded that the options allow")
+        if self._profile is not None:
+            known = self._profile
+            sizes = {
+                i: max(known.sizes.get(i, 0), profile.sizes.get(i, 0)) for i in {*known.sizes, *profile.sizes}
+            }
+            profile = dataclasses.replace(
+                profile, sizes=sizes, working_bytes=max(profile.working_bytes, known.working_bytes)
+            )
+        self._profile, self._growth, self._may_grow = profile, 1.0, True
+        self._budget, self._usage = self._read_budget(), device_memory.usage(self._device)
+
+    def _safe_placement(self) -> Placement:
+        sizes = self._offloaders.block_weights
+        # Weights that are small beside the device are not worth a round trip for the sake of one step.
+        are_small = self._config.device_memory is None and 4 * sum(sizes) <= self._budget
+        if self._config.weights == "auto" and are_small and not self._usage.failures:
+            return Placement(resident_blocks=len(sizes))
+        return Placement(resident_blocks=fewest_resident(self._config, len(sizes)))
+
+    def _least_weight_bytes(self) -> int:
+        sizes = self._offloaders.block_weights
+        return weight_bytes(sizes, fewest_resident(self._config, len(sizes)))
+
+    def _read_budget(self) -> int:
+        capacity = device_memory.capacity(self._device)
+        return min(capacity, self._config.device_memory or capacity)
+
+    def _refuse(self, needed: int, reason: str) -> None:
+        config, mebibytes = self._config, math.ceil(needed / 2**20)
+        remedies = [
+            f"Set device_memory={mebibytes}MiB or more"
+            if config.device_memory == self._budget
+            else "Free memory on the GPU"
+        ]
+        remedies += [
+            f"set {name}=auto"
+            for name in ("gradients", "activations", "weights")
+            if getattr(config, name) not in ("auto", True)
+        ]
+        raise BudgetError(
+            f"{self._device} needs at least {mebibytes} MiB {reason}, and has {format_bytes(self._budget)}. "
+            f"{', or '.join(remedies)}, or use a smaller model or batch.",
+            mebibytes << 20,
+        )

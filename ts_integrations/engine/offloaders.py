@@ -1,0 +1,69 @@
+"""One model's offloaders, as the things that a placement is applied to."""
+
+import dataclasses
+import weakref
+
+from ts_integrations.offload.activations import Tape
+from ts_integrations.offload.gradients import GradientOffloader
+from ts_integrations.offload.optimizer import OffloadedOptimizer
+from ts_integrations.offload.weights import WeightStreamer
+from ts_integrations.planning.placement import Demand, Placement, streamed_blocks, weight_bytes
+
+
+@dataclasses.dataclass
+class Offloaders:
+    weights: WeightStreamer | None = None
+    activations: Tape | None = None
+    # Weak, so that an optimizer that the user has replaced frees its state.
+    optimizers: weakref.WeakSet[OffloadedOptimizer] = dataclasses.field(default_factory=weakref.WeakSet)
+
+    @property
+    def gradients(self) -> list[GradientOffloader]:
+        return [optimizer.core.gradients for optimizer in self.optimizers if hasattr(optimizer, "core")]
+
+    @property
+    def block_weights(self) -> list[int]:
+        return [] if self.weights is None else self.weights.block_bytes
+
+    @property
+    def resident_blocks(self) -> int:
+        return 0 if self.weights is None else len(self.weights.block_bytes) - len(self.weights.streamed)
+
+    @property
+    def weight_allowance(self) -> int:
+        return weight_bytes(self.block_weights, self.resident_blocks)
+
+    @property
+    def spare_bytes_in_use(self) -> int:
+        """Gradients and activations that are on the device only because there was room."""
+        kept = 0 if self.activations is None else self.activations.kept_bytes
+        return kept + sum(gradients.held_bytes for gradients in self.gradients)
+
+    def planned_bytes(self) -> int:
+        """Everything on the device now that another placement could take off it."""
+        return self.spare_bytes_in_use + (0 if self.weights is None else self.weights.device_bytes)
+
+    def demand(self, fixed: int) -> Demand:
+        sizes = {gradients: gradients.trainable_bytes for gradients in self.gradients}
+        return Demand(
+            fixed=fixed,
+            block_weights=self.block_weights,
+            block_activations=0 if self.activations is None else self.activations.block_bytes,
+            accumulated_gradients=sum(sum(sizes[gradients]) for gradients in sizes if gradients.accumulates),
+            largest_gradient=max((max(each, default=0) for each in sizes.values()), default=0),
+        )
+
+    def apply(self, placement: Placement) -> None:
+        if self.activations is not None:
+            self.activations.window_bytes = placement.activation_window
+            self.activations.keep_bytes = placement.kept_activations
+        unclaimed = placement.held_gradients
+        for gradients in self.gradients:
+            gradients.window_bytes = placement.gradient_window
+            gradients.hold_bytes = (
+                min(unclaimed, sum(gradients.trainable_bytes)) if gradients.accumulates else 0
+            )
+            unclaimed -= gradients.hold_bytes
+            gradients.send_excess()
+        if self.weights is not None:
+            self.weights.place(streamed_blocks(len(self.block_weights), placement.resident_blocks))

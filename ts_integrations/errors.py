@@ -1,0 +1,29 @@
+"""The exceptions and the warning that this package raises."""
+
+
+class TrainStreamError(RuntimeError):
+    """Base class of every error that this package raises."""
+
+
+class ConfigError(TrainStreamError, ValueError):
+    """An option is unknown, malformed or out of range."""
+
+
+class UnsupportedError(TrainStreamError, ValueError):
+    """A model, optimizer or tensor cannot be offloaded with the result that stock training gives."""
+
+
+class CheckpointError(TrainStreamError, ValueError):
+    """Saved optimizer state does not belong to these parameters, or is of an unknown format."""
+
+
+class BudgetError(TrainStreamError):
+    """The run needs more memory than it may use, even with everything offloaded that can be."""
+
+    def __init__(self, message: str, needed_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.needed_bytes = needed_bytes
+
+
+class TrainStreamWarning(UserWarning):
+    """Training goes on with the same result, but more slowly than it could."""

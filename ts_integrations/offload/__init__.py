@@ -1,0 +1,1 @@
+"""One offloader each for optimizer state, gradients, activations and weights, and what they share."""

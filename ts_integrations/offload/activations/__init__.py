@@ -1,0 +1,6 @@
+"""Sends the tensors that forward saves to the host, and brings them back ahead of backward."""
+
+from ts_integrations.offload.activations.offloader import ActivationOffloader
+from ts_integrations.offload.activations.tape import Tape
+
+__all__ = ["ActivationOffloader", "Tape"]

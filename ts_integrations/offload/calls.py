@@ -1,0 +1,85 @@
+"""Runs a model's forward passes, and each of its blocks, inside context managers.
+
+Forward hooks cannot do this: they are skipped on Ctrl-C, which would leave streamed weights swapped and
+saved-tensor hooks installed. Replacing ``forward`` would collide with Accelerate and with code that reads
+its signature. ``Module.__call__`` looks ``_call_impl`` up on the instance, so the wrapper goes there.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from ts_integrations.offload import saved_tensors
+from ts_integrations.offload.blocks import ancestors
+
+Observer = Callable[[Any], None]
+Scope = contextlib.AbstractContextManager[Observer | None]
+"""What a scope yields, unless None, is called with the module's output."""
+
+
+class BlockCalls:
+    """Until `remove`, enters `forward` around the outermost call and `block` around each block's.
+
+    The outermost call is not always the model's: fused losses call the backbone, and a Lightning module
+    may call its blocks directly. `block` gets the block's index and inputs.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: list[nn.Module],
+        forward: Callable[[nn.Module], Scope],
+        block: Callable[[int, object], Scope],
+    ) -> None:
+        self._forward, self._block = forward, block
+        self._is_inside = False
+        self._calls = [_Call(module, None, self) for module in ancestors(model, blocks)]
+        self._calls += [_Call(module, index, self) for index, module in enumerate(blocks)]
+
+    def remove(self) -> None:
+        while self._calls:
+            self._calls.pop().remove()
+
+    @contextlib.contextmanager
+    def scopes(self, module: nn.Module, index: int | None, inputs: object) -> Iterator[list[Observer | None]]:
+        with contextlib.ExitStack() as stack:
+            observers = []
+            if not self._is_inside and not saved_tensors.in_backward():
+                stack.callback(setattr, self, "_is_inside", False)
+                self._is_inside = True
+                observers.append(stack.enter_context(self._forward(module)))
+            if index is not None:
+                observers.append(stack.enter_context(self._block(index, inputs)))
+            yield observers
+
+
+class _Call:
+    """Takes the place of one module's ``_call_impl``. Copies and pickles of the module get the stock one."""
+
+    def __init__(self, module: nn.Module, index: int | None, owner: BlockCalls) -> None:
+        self._module, self._index = module, index
+        self._owner: BlockCalls | None = owner
+        self._inner = module._call_impl
+        vars(module)["_call_impl"] = self
+
+    def remove(self) -> None:
+        self._owner = None  # Another wrapper may have been put around this one.
+        if vars(self._module).get("_call_impl") is self:
+            del vars(self._module)["_call_impl"]
+            if isinstance(self._inner, _Call):
+                vars(self._module)["_call_impl"] = self._inner
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._owner is None:
+            return self._inner(*args, **kwargs)
+        with self._owner.scopes(self._module, self._index, (args, kwargs)) as observers:
+            output = self._inner(*args, **kwargs)
+            for observe in filter(None, observers):
+                observe(output)
+            return output
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (nn.Module._call_impl, self._module)

@@ -1,0 +1,6 @@
+"""Streams gradients to the host during backward, and leaves stand-ins in ``.grad``."""
+
+from ts_integrations.offload.gradients.host import Delivery
+from ts_integrations.offload.gradients.offloader import GradientOffloader
+
+__all__ = ["Delivery", "GradientOffloader"]

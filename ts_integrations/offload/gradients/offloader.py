@@ -1,0 +1,184 @@
+"""GradientOffloader: the hooks that take each gradient off the device as backward produces it."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Self
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from ts_integrations.config import OffloadConfig
+from ts_integrations.offload import support
+from ts_integrations.offload.gradients.channel import Buffer, Channel
+from ts_integrations.offload.gradients.host import HostGradient
+from ts_integrations.offload.gradients.standin import GradientStandIn, whole_gradient
+from ts_integrations.offload.weights import layout_of
+from ts_integrations.runtime.queues import bucket_bytes
+from ts_integrations.runtime.worker import Worker
+
+
+class GradientOffloader:
+    """Moves gradients to pinned host memory during backward.
+
+    ``p.grad`` still behaves as a device tensor, so accumulation, clipping, GradScaler and any optimizer
+    work as they are. Parameters on the CPU are left alone. `remove`, or leaving a ``with`` block, undoes it.
+
+    Args:
+        params: A module, or its parameters.
+        threads: Host threads that sum micro-batches and take norms. By default, this rank's share.
+    """
+
+    def __init__(self, params: nn.Module | Iterable[torch.Tensor], *, threads: int | None = None) -> None:
+        self.worker = Worker(OffloadConfig(threads=threads).threads)
+        self.hold_bytes = 0
+        """Device memory in which gradients may accumulate until the last backward before a step."""
+        self.window_bytes = 0
+        """Device memory, beyond the minimum, for gradients that are still downloading."""
+        self.is_last_backward: bool | None = None
+        """Set by whoever knows. Otherwise a step is taken to have as many backwards as the one before."""
+        self.accumulates = False
+        """Whether a step with several backwards has been seen."""
+        self._taps: dict[int, _Tap] = {}
+        self._channels: dict[torch.device, Channel] = {}
+        self.add(params.parameters() if isinstance(params, nn.Module) else params)
+
+    def add(self, params: Iterable[torch.Tensor], *, stream: bool = True) -> None:
+        """Take on more parameters. Without `stream`, their gradients leave only through `collect`."""
+        for param in params:
+            if id(param) not in self._taps and param.is_floating_point():
+                self._taps[id(param)] = tap = _Tap(param, self)
+                if stream:
+                    tap.hook()
+
+    def remove(self) -> None:
+        """Stop streaming. Gradients that have left stay readable."""
+        for tap in self._taps.values():
+            tap.unhook()
+        self._taps.clear()
+        self._channels.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+    def collect(self, param: torch.Tensor) -> HostGradient:
+        """The parameter's gradient on its way to the host, wherever it is now. Call `drain` afterwards."""
+        assert param.grad is not None
+        self.add([param], stream=False)
+        tap = self._taps[id(param)]
+        gradient = whole_gradient(param.grad)
+        if gradient is None or gradient.layout != layout_of(param):
+            return tap.wrap(param.grad)
+        tap.expected_arrivals = max(gradient.arrivals, 1)
+        return gradient
+
+    def drain(self) -> None:
+        """Order compute after the downloads under way, and free their sources."""
+        for channel in self._channels.values():
+            channel.departures.drain()
+
+    def send_excess(self) -> None:
+        """Send held gradients home until the rest fit `hold_bytes`."""
+        for tap in self._taps.values():
+            if self.held_bytes <= self.hold_bytes:
+                return
+            if (gradient := whole_gradient(tap.param.grad)) is not None:
+                gradient.send(measure=False)
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(channel.held_bytes for channel in self._channels.values())
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(buffer.tensor.nbytes for channel in self._channels.values() for buffer in channel.buffers)
+
+    @property
+    def trainable(self) -> list[torch.Tensor]:
+        return [tap.param for tap in self._taps.values() if tap.param.requires_grad]
+
+    @property
+    def trainable_bytes(self) -> list[int]:
+        return [param.nbytes for param in self.trainable]
+
+    def _channel(self, device: torch.device) -> Channel:
+        if device not in self._channels:
+            self._channels[device] = Channel(device, self.worker, bucket_bytes(sum(self.trainable_bytes)))
+        channel = self._channels[device]
+        channel.window_bytes = 2 * channel.piece_bytes + self.window_bytes
+        return channel
+
+
+# A parameter has one tap. A new optimizer takes over from one that is not yet collected.
+_hooked: weakref.WeakValueDictionary[int, "_Tap"] = weakref.WeakValueDictionary()
+
+
+class _Tap:
+    """One parameter's hooks. They may fire several times in a backward, and change no training state."""
+
+    def __init__(self, param: torch.Tensor, offloader: GradientOffloader) -> None:
+        self.param, self._offloader = param, offloader
+        self.expected_arrivals = 1
+        self._spare: list[Buffer] = []
+        self._handles: list[RemovableHandle] = []
+        self._user_owns_grad = False
+
+    def hook(self) -> None:
+        if (previous := _hooked.get(id(self.param))) is not None:
+            previous.unhook()
+        _hooked[id(self.param)] = self
+        with support.hookable(self.param):
+            self._handles = [
+                self.param.register_hook(self._before_accumulation),  # type: ignore[no-untyped-call]
+                self.param.register_post_accumulate_grad_hook(self._after_accumulation),  # type: ignore[no-untyped-call]
+            ]
+        grad = self.param.grad
+        if grad is not None and _can_leave(grad) and grad.untyped_storage().nbytes() == grad.nbytes:
+            self._replace(grad.clone()).send(measure=False)  # `zero_grad(set_to_none=False)` would keep it.
+
+    def unhook(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def wrap(self, grad: torch.Tensor) -> HostGradient:
+        layout = layout_of(self.param)
+        gradient = HostGradient(layout, self._offloader._channel(grad.device), self._spare)
+        gradient.take(layout.flatten(grad.materialize() if isinstance(grad, GradientStandIn) else grad))
+        return gradient
+
+    def _replace(self, grad: torch.Tensor) -> HostGradient:
+        gradient = self.wrap(grad)
+        GradientStandIn.install(self.param, gradient)
+        return gradient
+
+    def _before_accumulation(self, incoming: torch.Tensor | None) -> None:
+        # A tensor that someone put in `.grad`, such as a view of DDP's bucket, is theirs to read and write.
+        self._user_owns_grad = self.param.grad is not None and whole_gradient(self.param.grad) is None
+        if incoming is not None and incoming.is_cuda:
+            support.check_gradient(self.param, incoming)
+
+    def _after_accumulation(self, param: torch.Tensor) -> None:
+        grad, offloader = param.grad, self._offloader
+        if grad is None or self._user_owns_grad:
+            return
+        gradient = whole_gradient(grad)
+        if gradient is None:
+            if not _can_leave(grad):
+                return
+            gradient = self._replace(grad)
+        gradient.arrivals += 1
+        is_last = offloader.is_last_backward
+        if is_last is None:
+            is_last = gradient.arrivals >= self.expected_arrivals
+        offloader.accumulates |= gradient.arrivals > 1 or not is_last
+        if offloader._channel(grad.device).held_bytes > offloader.hold_bytes or is_last:
+            gradient.send()
+
+
+def _can_leave(grad: torch.Tensor) -> bool:
+    """`create_graph=True` gives gradients that are part of a graph, and those stay."""
+    is_plain = type(grad) is torch.Tensor and grad.layout == torch.strided and not grad.requires_grad
+    return is_plain and grad.is_cuda and grad.dtype in support.DTYPES and grad.numel() > 0

@@ -1,0 +1,193 @@
+"""The stand-in left in ``.grad``, with fast paths for accumulation, clipping and loss scaling."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._foreach_utils import _foreach_supported_types
+
+from ts_integrations.errors import UnsupportedError
+from ts_integrations.offload.gradients.host import HostGradient
+from ts_integrations.offload.standin import StandIn
+
+aten = torch.ops.aten
+
+
+class GradientStandIn(StandIn):
+    """``p.grad = None`` would make clipping a silent no-op and hide overflows from GradScaler."""
+
+    backing: HostGradient
+    owner: Callable[[], torch.Tensor | None] | None = None
+
+    @classmethod
+    def install(cls, param: torch.Tensor, gradient: HostGradient) -> None:
+        standin = cls(gradient)
+        standin.owner = weakref.ref(param)
+        param.grad = standin
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if (fast_path := _FAST_PATHS.get(func)) is not None:
+            result = fast_path(*args, **(kwargs or {}))
+            if result is not NotImplemented:
+                return result
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if (value.device, value.dtype, value.shape) == (self.device, self.dtype, self.shape):
+            if whole_gradient(value) is not self.backing:
+                self.copy_(value.detach())
+        elif self.owner is not None and (param := self.owner()) is not None and param.grad is self:
+            param.grad = value.detach()  # As in `model.cpu()` and `model.half()`.
+        else:
+            _refuse("Assigning another shape, dtype or device to .data")
+
+    def data_ptr(self) -> NoReturn:
+        _refuse("data_ptr()")
+
+
+# Clipping takes the `_foreach_` route only for listed types.
+_foreach_supported_types.append(GradientStandIn)
+
+
+def _refuse(what: str) -> NoReturn:
+    raise UnsupportedError(
+        f"{what} needs a gradient's device memory, but this gradient is on the host. "
+        "Use p.grad.clone(), or set gradients=False to keep gradients on the device."
+    )
+
+
+def whole_gradient(tensor: object) -> HostGradient | None:
+    return tensor.backing if isinstance(tensor, GradientStandIn) and tensor.geometry is None else None
+
+
+def _partition(tensors: Sequence[torch.Tensor]) -> tuple[list[HostGradient], list[torch.Tensor]] | None:
+    """Offloaded gradients and ordinary tensors, or None if there is a stand-in of another kind."""
+    gradients = [gradient for gradient in map(whole_gradient, tensors) if gradient is not None]
+    ordinary = [tensor for tensor in tensors if not isinstance(tensor, StandIn)]
+    return (gradients, ordinary) if gradients and len(gradients) + len(ordinary) == len(tensors) else None
+
+
+def _is_scalar(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1 and value.is_floating_point() and not isinstance(value, StandIn)
+    return isinstance(value, int | float)
+
+
+def _add(self: torch.Tensor, other: object, *, alpha: float = 1) -> Any:
+    gradient = whole_gradient(self)
+    if gradient is None or alpha != 1 or type(other) is not torch.Tensor or other.layout != torch.strided:
+        return NotImplemented
+    if (other.shape, other.dtype, other.device) != (self.shape, self.dtype, self.device):
+        return NotImplemented
+    gradient.add(other)
+    return self
+
+
+def _foreach_add(tensors: list[torch.Tensor], others: list[torch.Tensor], *, alpha: float = 1) -> None:
+    for tensor, other in zip(tensors, others, strict=True):
+        tensor.add_(other, alpha=alpha)
+
+
+def _foreach_mul(tensors: list[torch.Tensor], other: Any) -> Any:
+    if not _is_scalar(other) or (parts := _partition(tensors)) is None:
+        return NotImplemented
+    gradients, ordinary = parts
+    factor = gradients[0].channel.factor(other)
+    for gradient in gradients:
+        gradient.multiply(factor)
+    if ordinary:
+        torch._foreach_mul_(ordinary, other)
+    return None
+
+
+def _foreach_zero(tensors: list[torch.Tensor]) -> Any:
+    if (parts := _partition(tensors)) is None:
+        return NotImplemented
+    for gradient in parts[0]:
+        gradient.zero()
+    if parts[1]:
+        torch._foreach_zero_(parts[1])
+    return None
+
+
+def _norms(gradients: list[HostGradient]) -> list[float]:
+    for gradient in gradients:  # All set off before the first is waited for.
+        gradient.send()
+    norms = [gradient.norm() for gradient in gradients]
+    gradients[0].channel.departures.drain()
+    return norms
+
+
+def _foreach_norm(tensors: list[torch.Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
+    if ord != 2 or (parts := _partition(tensors)) is None:
+        return NotImplemented
+    host_norms = iter(_norms(parts[0]))
+    device_norms = iter(torch._foreach_norm(parts[1], 2, dtype=dtype) if parts[1] else ())
+    return [
+        _scalar(next(host_norms), dtype or tensor.dtype, tensor.device)
+        if isinstance(tensor, StandIn)
+        else next(device_norms)
+        for tensor in tensors
+    ]
+
+
+def _scalar(value: float, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    # A fill is an ordinary launch, where a copy from pageable memory would wait for the stream.
+    return torch.full((), math.inf if value > torch.finfo(dtype).max else value, dtype=dtype, device=device)
+
+
+def _vector_norm(
+    self: torch.Tensor,
+    ord: float = 2,
+    dim: object = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    norms = NotImplemented if dim is not None or keepdim else _foreach_norm([self], ord, dtype)
+    return norms if norms is NotImplemented else norms[0]
+
+
+def _unscale(tensors: list[torch.Tensor], found_inf: torch.Tensor, inv_scale: torch.Tensor) -> Any:
+    if (parts := _partition(tensors)) is None:
+        return NotImplemented
+    gradients, ordinary = parts
+    factor = gradients[0].channel.factor(inv_scale)
+    if not all(map(math.isfinite, _norms(gradients))):
+        found_inf.fill_(1.0)
+    for gradient in gradients:
+        gradient.multiply(factor)
+    if ordinary:
+        torch._amp_foreach_non_finite_check_and_unscale_(ordinary, found_inf, inv_scale)
+    return None
+
+
+def _single(foreach: Callable[..., Any]) -> Callable[..., Any]:
+    """The in-place op on one tensor, from its ``_foreach_`` form."""
+    return lambda self, *args: NotImplemented if foreach([self], *args) is NotImplemented else self
+
+
+_FAST_PATHS: dict[OpOverload, Callable[..., Any]] = {
+    aten.add_.Tensor: _add,
+    aten.mul_.Scalar: _single(_foreach_mul),
+    aten.mul_.Tensor: _single(_foreach_mul),
+    aten.zero_.default: _single(_foreach_zero),
+    aten.linalg_vector_norm.default: _vector_norm,
+    aten._foreach_add_.List: _foreach_add,
+    aten._foreach_mul_.Scalar: _foreach_mul,
+    aten._foreach_mul_.Tensor: _foreach_mul,
+    aten._foreach_zero_.default: _foreach_zero,
+    aten._foreach_norm.Scalar: _foreach_norm,
+    aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
+}

@@ -1,0 +1,109 @@
+"""The methods that make a torch optimizer an offloaded one."""
+
+import collections
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ts_integrations.config import OffloadConfig
+from ts_integrations.errors import ConfigError
+from ts_integrations.offload.optimizer import checkpoint
+from ts_integrations.offload.optimizer.core import Core
+
+_MODEL_OPTIONS = ("activations", "weights", "device", "device_memory", "blocks")
+
+
+class OffloadedOptimizer(Optimizer):
+    """Comes before a stock optimizer in a class's bases, and keeps that one's groups and hooks."""
+
+    core: Core
+
+    def make_core(self, config: OffloadConfig) -> Core:
+        raise NotImplementedError
+
+    def configure(self, config: OffloadConfig) -> None:
+        """Start offloading with these options, and move any existing state to the host."""
+        core, entries = self.make_core(config), self.state
+        try:
+            core.replace(entries)
+            core.adopt()
+        except BaseException:
+            core.detach()
+            raise
+        if "core" in vars(self):
+            self.core.detach()
+        self.core = core
+        vars(self).pop("state", None)
+        # With this flag, which fused=True sets, GradScaler would leave unscaling to step().
+        vars(self).pop("_step_supports_amp_scaling", None)
+        # Hooks outlive the optimizer on the parameters. Its update does not: that keeps its own guards.
+        weakref.finalize(self, core.gradients.remove).atexit = False
+
+    @property
+    def state(self) -> collections.defaultdict[Any, Any]:  # type: ignore[override]
+        """As in stock, but in host memory. Reading it waits for the update under way."""
+        core = getattr(self, "core", None)
+        return vars(self)["state"] if core is None else core.entries
+
+    @state.setter
+    def state(self, entries: Mapping[Any, Any]) -> None:
+        if hasattr(self, "core"):
+            self.core.replace(entries)
+        else:
+            vars(self)["state"] = entries
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        """Queue the update. With ``overlap``, each weight's next use waits for that weight alone."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        _update(self)
+        return loss
+
+    def synchronize(self) -> None:
+        """Wait for the update under way. Training never needs this, but timing does."""
+        self.core.synchronize()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if hasattr(self, "core"):
+            try:
+                self.core.add_group(self.param_groups[-1])
+            except Exception:
+                self.param_groups.pop()
+                raise
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load stock or offloaded state straight into host memory, in full precision."""
+        checkpoint.load(self, self.core, state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        options = {k: v for k, v in self.core.config.to_dict().items() if k not in _MODEL_OPTIONS}
+        return {**super().__getstate__(), "options": options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        options = state.pop("options", None)
+        if hasattr(self, "core") and "state" in state:
+            self.state = state.pop("state")
+        super().__setstate__(state)
+        if options is not None:
+            self.configure(OffloadConfig(**options))
+
+
+@torch._disable_dynamo  # type: ignore[misc]
+def _update(optimizer: OffloadedOptimizer) -> None:
+    core = optimizer.core
+    if core.before_update is not None:
+        core.before_update()
+    elif needs_model := [name for name in _MODEL_OPTIONS if core.config.to_dict().get(name)]:
+        raise ConfigError(
+            f"{', '.join(needs_model)} cannot take effect in an optimizer alone. "
+            "Call ts.wrap(model, optimizer) before training."
+        )
+    with torch.inference_mode(False), torch.no_grad():
+        core.update(optimizer.param_groups)

@@ -1,0 +1,195 @@
+"""WeightStreamer: has each block's weights on the device when forward or backward reaches it."""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ts_integrations.offload import pending, saved_tensors
+from ts_integrations.offload.layout import Geometry, is_aliased, is_dense, storage_key
+from ts_integrations.offload.weights import parameter
+from ts_integrations.offload.weights.home import WeightHome
+from ts_integrations.offload.weights.parameter import ParkedParameter, StreamedParameter, home_of
+
+_OWN_TYPES = (nn.Parameter, pending.PendingParameter, StreamedParameter, ParkedParameter)
+
+
+class _LiveWeight(torch.Tensor):
+    """A streamed weight during its block's forward: real memory that any kernel can read."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _is_param = True  # For isinstance(weight, nn.Parameter).
+    may_be_edited = False
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        self.may_be_edited = True  # No version counter sees a write through .data.
+        return super().data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        self.data.copy_(value.detach())
+
+
+class _Loan(NamedTuple):
+    block: int
+    param: nn.Parameter
+    home: WeightHome
+    live: _LiveWeight
+    version: int
+
+
+class WeightStreamer:
+    """At most two blocks' streamed weights are on the device: the one running and the one after it."""
+
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> None:
+        self._blocks, self.device = blocks, device
+        self._movable = _movable(model, blocks)
+        self.streamed = {i for i, params in enumerate(self._movable) if any(map(home_of, params))}
+        self.block_bytes = [sum(param.nbytes for param in params) for params in self._movable]
+        """What each block would take off the device."""
+        self._loaded: dict[int, list[WeightHome]] = {}
+        self._loans: dict[int, _Loan] = {}
+        self._backward_at: int | None = None
+
+    # Placement
+
+    @property
+    def device_bytes(self) -> int:
+        resident = sum(nbytes for index, nbytes in enumerate(self.block_bytes) if index not in self.streamed)
+        return resident + sum(home.device_bytes for homes in self._loaded.values() for home in homes)
+
+    def place(self, streamed: set[int]) -> None:
+        """Stream exactly these blocks. Weights move one at a time, and leave before others come."""
+        if streamed == self.streamed:
+            return
+        self.evict()
+        for index in sorted(streamed - self.streamed):
+            for param in self._movable[index]:
+                # An alias on the device would keep the memory, and no longer follow the weight.
+                if home_of(param) is None and not (param.is_cuda and is_aliased(param)):
+                    parameter.stream(param, param.detach(), self.device)
+            self.streamed.add(index)
+        for index in sorted(self.streamed - streamed):
+            for param in self._movable[index]:
+                parameter.unstream(param)
+            self.streamed.remove(index)
+
+    def release(self, device: torch.device | None) -> None:
+        """Stream nothing any more, and leave the weights on `device`, or else on the compute device."""
+        self.evict()
+        for params in self._movable:
+            for param in params:
+                parameter.unstream(param, device)
+        self.streamed.clear()
+
+    def evict(self, keep: Sequence[int | None] = ()) -> None:
+        self._backward_at = None
+        for index in [index for index in self._loaded if index not in keep]:
+            for home in self._loaded.pop(index):
+                home.evict()
+
+    # Running
+
+    def prepare(self) -> None:
+        """A forward pass is starting."""
+        if self.streamed:
+            self._approach(min(self.streamed), None)
+
+    @contextlib.contextmanager
+    def running(self, index: int) -> Iterator[None]:
+        """Around a block's forward, including one that checkpointing repeats during backward."""
+        following = self._neighbour(index, -1 if saved_tensors.in_backward() else 1)
+        if following is None and torch.is_grad_enabled():
+            following = self._neighbour(index, -1)  # Backward is about to return this way.
+        self._approach(index, following)
+        with contextlib.ExitStack() as stack:
+            if index in self.streamed:
+                self._lend(index, stack)
+            # Resident blocks too: saved under hooks, a weight shows as aliased and is not moved.
+            stack.enter_context(saved_tensors.intercept(self._save))
+            yield
+
+    def _neighbour(self, index: int, direction: int) -> int | None:
+        ahead = [other for other in self.streamed if (other - index) * direction > 0]
+        return min(ahead, key=lambda other: abs(other - index), default=None)
+
+    def _approach(self, index: int, following: int | None) -> None:
+        self.evict(keep=(index, following))
+        for block in (index, following):
+            if block is not None and block in self.streamed:
+                self._loaded[block] = [home for home in map(home_of, self._movable[block]) if home]
+                for home in self._loaded[block]:
+                    home.prefetch()
+
+    def _lend(self, index: int, stack: contextlib.ExitStack) -> None:
+        """Put real tensors in the block's modules, in place of the parameters, until `stack` closes."""
+        loans: dict[int, _Loan] = {}
+        for module in self._blocks[index].modules():
+            for name, param in module._parameters.items():
+                if param is None or (home := home_of(param)) is None:
+                    continue
+                if id(param) not in loans:
+                    live: Any = parameter.attach(param, home.layout.unflatten(home.load()).detach())
+                    live.__class__ = _LiveWeight
+                    vars(live).update(vars(param))
+                    loans[id(param)] = loan = _Loan(index, param, home, live, live._version)
+                    self._loans[storage_key(live)] = loan
+                    stack.callback(self._settle, loan)
+                module._parameters[name] = loans[id(param)].live  # type: ignore[assignment]
+                stack.callback(module._parameters.__setitem__, name, param)
+
+    def _settle(self, loan: _Loan) -> None:
+        del self._loans[storage_key(loan.live)]
+        if loan.live.may_be_edited or loan.live._version != loan.version:  # Forward changed its weight.
+            loan.home.store(loan.home.layout.flatten(loan.live))
+
+    def _save(self, tensor: torch.Tensor, fallback: saved_tensors.Pack) -> saved_tensors.Saved:
+        loan = self._loans.get(storage_key(tensor)) if saved_tensors.is_plain(tensor, _LiveWeight) else None
+        if loan is None:
+            return fallback(tensor)
+        block, param, home = loan.block, loan.param, loan.home
+        geometry, version = Geometry.of(tensor), param._version
+
+        def unpack() -> torch.Tensor:
+            saved_tensors.check_version(geometry, param._version, version)
+            if self._backward_at != block:
+                self._approach(block, self._neighbour(block, -1))
+                self._backward_at = block
+            return geometry.view(
+                home.load() if home in self._loaded.get(block, ()) else home.fetch(writable=False)
+            )
+
+        return unpack
+
+
+def _movable(model: nn.Module, blocks: Sequence[nn.Module]) -> list[list[nn.Parameter]]:
+    """Each block's own matrices. Biases and norms are too small to be worth a copy each."""
+
+    def uses(module: nn.Module) -> collections.Counter[int]:
+        return collections.Counter(id(p) for m in module.modules() for p in m._parameters.values())
+
+    everywhere = uses(model)
+    # cuDNN wants a recurrent layer's weights in one buffer.
+    fixed = {
+        id(p) for module in model.modules() if isinstance(module, nn.RNNBase) for p in module.parameters()
+    }
+    movable = []
+    for block in blocks:
+        here = uses(block)
+        movable.append([
+            param
+            for param in block.parameters()
+            if here[id(param)] == everywhere[id(param)] and id(param) not in fixed and _can_stream(param)
+        ])  # fmt: skip
+    return movable
+
+
+def _can_stream(param: nn.Parameter) -> bool:
+    """Other subclasses, such as quantised weights, have their own ideas of where their data is."""
+    if type(param) not in _OWN_TYPES or param.layout != torch.strided or not param.is_floating_point():
+        return False
+    return param.dim() > 1 and param.numel() > 0 and (home_of(param) is not None or is_dense(param))

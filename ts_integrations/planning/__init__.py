@@ -1,0 +1,1 @@
+"""Decides what stays on the device. Nothing here touches one."""

@@ -1,0 +1,1 @@
+"""Mechanisms with no policy: host memory, streams, transfers, queues and the native workers."""

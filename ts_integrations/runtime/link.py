@@ -1,0 +1,155 @@
+"""The link between the host and one CUDA device: an upload stream, a download stream and their counters."""
+
+import contextlib
+import enum
+import functools
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ts_integrations.runtime.fence import Fence
+
+
+class Purpose(enum.StrEnum):
+    STATE = "state"
+    GRADIENTS = "gradients"
+    ACTIVATIONS = "activations"
+    WEIGHTS = "weights"
+    STAGING = "staging"
+
+
+class Copy(NamedTuple):
+    """Two flat tensors of one dtype and length. Anything else makes torch copy through a temporary."""
+
+    host: torch.Tensor
+    device: torch.Tensor
+
+
+class Arrival:
+    """A device tensor on its way up, with the fence that says when it is there."""
+
+    def __init__(self, tensor: torch.Tensor, fence: Fence, owner: torch.cuda.Stream) -> None:
+        self._tensor, self.fence = tensor, fence
+        self._owner, self._ordered = owner, False
+
+    def claim(self) -> torch.Tensor:
+        """The tensor, ready for use on the current stream."""
+        stream = torch.cuda.current_stream(self._tensor.device)
+        if stream != self._owner:
+            self.fence.order(stream)
+            self._tensor.record_stream(stream)
+        elif not self._ordered:
+            self.fence.order(stream)
+            self._ordered = True
+        return self._tensor
+
+    def __del__(self) -> None:
+        if not self._ordered and not sys.is_finalizing():
+            self.fence.order(self._owner)  # The upload must not land in the block's next tensor.
+
+
+_lock = threading.Lock()
+_moved = {direction: dict.fromkeys(Purpose, 0) for direction in ("upload_bytes", "download_bytes")}
+
+
+def transfer_stats(*, reset: bool = False) -> dict[str, dict[str, int]]:
+    """Bytes that this process has copied, as ``["upload_bytes" | "download_bytes"][purpose | "total"]``.
+
+    With ``reset=True``, counting then starts again from zero.
+    """
+    with _lock:
+        stats = {
+            direction: {**{purpose.value: n for purpose, n in moved.items()}, "total": sum(moved.values())}
+            for direction, moved in _moved.items()
+        }
+        if reset:
+            for moved in _moved.values():
+                moved.update(dict.fromkeys(Purpose, 0))
+    return stats
+
+
+class Link:
+    """Queues copies beside compute. Callers keep both ends alive until the returned fence fires."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.upload_stream = torch.cuda.Stream(device)
+        self.download_stream = torch.cuda.Stream(device)
+
+    @staticmethod
+    @functools.cache
+    def to(device: torch.device) -> "Link":
+        """The one link of a device. Each direction has one copy engine, so more streams gain nothing."""
+        return Link(device)
+
+    @property
+    def compute_stream(self) -> torch.cuda.Stream:
+        """Never cached: autograd runs each hook on the stream of its forward op."""
+        return torch.cuda.current_stream(self.device)
+
+    def after_compute(self) -> Fence:
+        return Fence(self.compute_stream)
+
+    def download(self, copies: Iterable[Copy], purpose: Purpose, *after: Fence | None) -> Fence:
+        pairs = [(copy.host, copy.device) for copy in copies]
+        return self._copy(pairs, self.download_stream, after, _moved["download_bytes"], purpose)
+
+    def upload(self, copies: Iterable[Copy], purpose: Purpose, *after: Fence | None) -> Fence:
+        pairs = [(copy.device, copy.host) for copy in copies]
+        return self._copy(pairs, self.upload_stream, after, _moved["upload_bytes"], purpose)
+
+    def fetch(self, pieces: Sequence[torch.Tensor], purpose: Purpose, *after: Fence | None) -> Arrival:
+        """Upload flat host tensors, end to end, into a new device tensor."""
+        lengths = [len(piece) for piece in pieces]
+        # The allocator keeps a pool per stream, so allocate on the one that will use the tensor. The
+        # block may just have been freed by kernels that are still queued there: wait for them.
+        tensor = self.empty(sum(lengths), pieces[0].dtype)
+        allocated = self.after_compute()
+        fence = self.upload(map(Copy, pieces, tensor.split(lengths)), purpose, allocated, *after)
+        return Arrival(tensor, fence, allocated.stream)
+
+    def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        """A flat device tensor that stays usable after an enclosing ``inference_mode`` ends."""
+        with torch.inference_mode(False):
+            return torch.empty(numel, dtype=dtype, device=self.device)
+
+    def register(self, address: int, nbytes: int) -> str | None:
+        """Pin host memory. Returns the driver's reason if it refuses."""
+        with torch.cuda.device(self.device):
+            runtime = torch.cuda.cudart()
+            error = runtime.cudaHostRegister(address, nbytes, 0)
+            if int(error) == 0:  # The enum itself is true even for success.
+                return None
+            # CUDA keeps the error for the next kernel launch, which would be the user's.
+            with contextlib.suppress(RuntimeError):
+                torch.empty(1, device=self.device).fill_(1)
+            return str(runtime.cudaGetErrorString(error))
+
+    def unregister(self, address: int) -> None:
+        # A copy may still be using the memory.
+        self.upload_stream.synchronize()
+        self.download_stream.synchronize()
+        with torch.cuda.device(self.device):
+            torch.cuda.cudart().cudaHostUnregister(address)
+
+    @staticmethod
+    def _copy(
+        pairs: list[tuple[torch.Tensor, torch.Tensor]],
+        stream: torch.cuda.Stream,
+        after: Iterable[Fence | None],
+        moved: dict[Purpose, int],
+        purpose: Purpose,
+    ) -> Fence:
+        for fence in after:
+            if fence is not None:
+                fence.order(stream)
+        with torch.cuda.stream(stream):
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
+        nbytes = sum(source.nbytes for _, source in pairs)
+        with _lock:
+            moved[purpose] += nbytes
+        return Fence(stream)

@@ -1,0 +1,56 @@
+"""The background thread that waits for fences and drives the native pool."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+from ts_integrations.errors import TrainStreamError
+from ts_integrations.runtime.cpus import default_threads
+from ts_integrations.runtime.native import HostPool
+
+T = TypeVar("T")
+
+
+class Worker:
+    """Runs jobs in order. Its threads start with the first job, and end when it is collected.
+
+    After a failure the host's data is in an unknown state, so every later job fails too.
+    """
+
+    def __init__(self, threads: int | None) -> None:
+        self.threads = threads or default_threads()
+        self._executor = ThreadPoolExecutor(1, thread_name_prefix="trainstream")
+        self._failure: BaseException | None = None
+
+    @functools.cached_property
+    def pool(self) -> HostPool:
+        return HostPool(self.threads)
+
+    def submit(self, job: Callable[[], T], device: torch.device | None) -> Future[T]:
+        self.check()
+        return self._executor.submit(self._run, job, device)
+
+    def check(self) -> None:
+        """Raise if any job has failed."""
+        if self._failure is not None:
+            raise _explain(self._failure) from self._failure
+
+    def _run(self, job: Callable[[], T], device: torch.device | None) -> T:
+        self.check()
+        try:
+            if device is not None:  # A new thread starts on GPU 0, and would open a context there.
+                torch.cuda.set_device(device)
+            return job()
+        except BaseException as error:
+            self._failure = error
+            raise _explain(error) from error
+
+
+def _explain(failure: BaseException) -> TrainStreamError:
+    return TrainStreamError(
+        f"A background job failed ({failure!r}), so weights and optimizer state may be partly updated. "
+        "Restart from the last checkpoint."
+    )

@@ -1,0 +1,96 @@
+"""The memory report, and the one line that each front door logs."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ts_integrations.config import OffloadConfig, format_bytes
+from ts_integrations.offload.activations import Tape
+from ts_integrations.offload.optimizer.core import Core
+from ts_integrations.offload.standin import StandIn
+from ts_integrations.offload.weights import WeightStreamer, home_of
+
+TIERS = ("device_bytes", "host_bytes", "disk_bytes")
+KINDS = ("state", "gradients", "activations", "weights")
+
+
+class Parts(NamedTuple):
+    """What is offloading one model."""
+
+    optimizers: Sequence[Core]
+    activations: Tape | None
+    weights: WeightStreamer | None
+    blocks: int
+
+
+class MemoryReport(dict[str, dict[str, int]]):
+    """Bytes by tier and kind. Optimizer state appears with the first step, as it does in stock.
+
+    On the device, activations are the most that the blocks kept there during the last forward pass.
+    """
+
+    def __repr__(self) -> str:
+        rows = [["", *(tier.removesuffix("_bytes") for tier in TIERS)]]
+        rows += [[kind, *(format_bytes(self[tier][kind]) for tier in TIERS)] for kind in KINDS]
+        rows += [["total", *(format_bytes(sum(self[tier].values())) for tier in TIERS)]]
+        return "\n".join(f"{name:<12}" + "".join(f"{cell:>12}" for cell in cells) for name, *cells in rows)
+
+
+def measure(model: nn.Module, parts: Parts) -> MemoryReport:
+    report = MemoryReport({tier: dict.fromkeys(KINDS, 0) for tier in TIERS})
+    device, host = report["device_bytes"], report["host_bytes"]
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        if (home := home_of(tensor)) is not None:
+            host["weights"] += home.layout.nbytes
+            device["weights"] += home.device_bytes
+        else:
+            (host if tensor.is_cpu else device)["weights"] += tensor.nbytes
+        grad = tensor.grad if tensor.is_leaf else None
+        if grad is not None and not isinstance(grad, StandIn) and not grad.is_sparse:
+            (host if grad.is_cpu else device)["gradients"] += grad.nbytes
+    for core in parts.optimizers:
+        host["state"] += core.host_bytes
+        host["gradients"] += core.gradients.host_bytes
+        device["gradients"] += core.gradients.held_bytes
+    if parts.activations is not None:
+        host["activations"], device["activations"] = (
+            parts.activations.pool.nbytes,
+            parts.activations.peak_bytes,
+        )
+    return report
+
+
+def summarize(model: nn.Module, config: OffloadConfig, device: torch.device, parts: Parts) -> str:
+    trained = [param for core in parts.optimizers for param in core.gradients.trainable]
+    clauses = []
+    if trained:
+        threads = parts.optimizers[0].gradients.worker.threads
+        count = sum(param.numel() for param in trained)
+        clauses.append(
+            f"optimizer state of {count:,} parameters in host RAM, updated on {threads} CPU threads"
+        )
+    if device.type != "cuda":
+        clauses.append("no GPU is in use, so weights, gradients and activations stay where they are")
+        return f"trainstream on cpu: {'; '.join(clauses)}."
+    if trained:
+        size = format_bytes(sum(param.nbytes for param in trained))
+        clauses.append(
+            f"gradients ({size}) {'stream to host RAM' if config.gradients else 'stay on the GPU'}"
+        )
+    streamed = 0 if parts.weights is None else len(parts.weights.streamed)
+    weights = f"weights of {streamed} of {parts.blocks} blocks stream from host RAM"
+    clauses.append(
+        weights + " until a step is measured" * (config.weights == "auto")
+        if streamed
+        else "weights on the GPU"
+    )
+    if parts.activations is None:
+        clauses.append("activations on the GPU")
+    elif config.activations == "auto":
+        clauses.append("activations go to host RAM where they do not fit")
+    else:
+        clauses.append(f"activations of {parts.activations.leaving} of {parts.blocks} blocks go to host RAM")
+    return f"trainstream on {device}: {'; '.join(clauses)}."
