@@ -1,0 +1,114 @@
+"""Maps the Trainer's lifecycle onto the engine, which lives from the strategy's set-up to its teardown."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import Optimizer
+
+from ts_integrations.config import OffloadConfig
+from ts_integrations.engine import Engine, find_engine, wrap
+from ts_integrations.lightning.namespaces import Namespace
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.strategies import SingleDeviceStrategy as _Stock
+else:
+    _Stock = object
+
+
+class TrainerLifecycle(_Stock):
+    """Comes before a Trainer's ``SingleDeviceStrategy`` or ``DDPStrategy`` in a class's bases."""
+
+    config: OffloadConfig
+    _namespace: Namespace
+
+    @property
+    def _engine(self) -> Engine | None:
+        return None if self.lightning_module is None else find_engine(self.lightning_module)
+
+    # Set-up and teardown
+
+    @contextlib.contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:  # type: ignore[override]
+        """``configure_model`` and ``init_module`` build on the CPU, since the model may not fit the GPU."""
+        device = torch.device("cpu") if self.config.weights else self.root_device
+        with super().tensor_init_context(empty_init), device:
+            yield
+
+    def setup(self, trainer: "Trainer") -> None:
+        self._set_aside: list[Optimizer] = []
+        super().setup(trainer)
+        self._optimizers, self._set_aside = self._set_aside, []
+        if self.is_global_zero and self._engine is not None:
+            logging.getLogger(self._namespace.name).info(self._engine.summary())
+
+    def setup_precision_plugin(self) -> None:
+        super().setup_precision_plugin()
+        # The stock set-up goes on to move the state of every optimizer that it can see to the device.
+        self._optimizers, self._set_aside = [], self._optimizers
+
+    def model_to_device(self) -> None:
+        assert self.lightning_module is not None
+        wrap(self.lightning_module, config=self.config.replace(device=self.root_device))
+        super().model_to_device()  # Moves nothing now, but sets LightningModule.device.
+
+    def teardown(self) -> None:
+        if self._engine is not None:
+            self._engine.close(torch.device("cpu"))
+        super().teardown()
+
+    # Optimizers
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return super().optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Optimizer]) -> None:
+        """Every optimizer passes here: those of set-up, the Tuner's, and any that a callback swaps in."""
+        engine, stock = self._engine, self._namespace.module
+        if engine is not None and self.lightning_module._trainer.state.fn == "fit":
+            for optimizer in optimizers:
+                if isinstance(optimizer, stock.core.optimizer.LightningOptimizer):
+                    optimizer = optimizer.optimizer
+                if not isinstance(optimizer, stock.core.optimizer._MockOptimizer):
+                    wrap(engine.model, optimizer)
+        stock.strategies.Strategy.optimizers.fset(self, optimizers)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        """As in stock, without then moving the state to the device."""
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            optimizer.load_state_dict(state)
+
+    # Steps
+
+    def pre_backward(self, closure_loss: torch.Tensor) -> None:
+        module = self.lightning_module
+        if module is not None and self._engine is not None:
+            is_known = module.automatic_optimization
+            self._engine.announce_backward(
+                not module.trainer.fit_loop._should_accumulate() if is_known else None
+            )
+        super().pre_backward(closure_loss)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._scope():
+            return super().training_step(*args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._scope():
+            return super().validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._scope():
+            return super().test_step(*args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._scope():
+            return super().predict_step(*args, **kwargs)
+
+    def _scope(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self._engine is None else self._engine.scope()
