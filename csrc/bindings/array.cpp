@@ -37,12 +37,8 @@ Array Array::from_dlpack(nb::capsule capsule) {
   if (tensor->data == nullptr && size > 0) {
     throw std::invalid_argument("The tensor has a shape but no memory. Pass one whose storage is allocated.");
   }
-  Array array{std::move(capsule), static_cast<char*>(tensor->data) + tensor->byte_offset, size,
-              dtype_of(tensor->dtype)};
-  if (array.address() % array.element_bytes() != 0) {
-    throw std::invalid_argument("The tensor's address is not a multiple of its element size. Pass a clone.");
-  }
-  return array;
+  return {std::move(capsule), static_cast<char*>(tensor->data) + tensor->byte_offset, size,
+          dtype_of(tensor->dtype)};
 }
 
 Array Array::slice(int64_t start, int64_t stop) const {

@@ -1,4 +1,7 @@
 // The single-threaded loops, as a table that exists once per instruction set.
+//
+// A buffer may start at any byte, as weights mapped from a safetensors file do. So the loops reach memory
+// only through memcpy, and never dereference these pointers.
 #pragma once
 
 #include <stdint.h>

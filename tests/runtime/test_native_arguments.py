@@ -66,7 +66,6 @@ def test_a_slice_keeps_the_memory_alive_even_when_the_tensor_gets_new_data():
         (lambda: torch.ones(1, dtype=torch.complex64).conj().imag, "contiguous copy"),
         (lambda: torch.ones(2, dtype=torch.float64), "float32, bfloat16 or float16"),
         (lambda: torch.ones(2, dtype=torch.int16), "float32, bfloat16 or float16"),
-        (lambda: torch.frombuffer(bytearray(9), dtype=torch.float32, offset=1), "multiple of its element"),
     ],
 )
 def test_a_tensor_that_the_kernels_cannot_read_is_refused(make, message):

@@ -51,18 +51,20 @@ def awkward(size, dtype, generator):
 
 
 class Fenced:
-    """A copy of a tensor at some offset in a buffer whose other elements must not change."""
+    """A copy of a tensor at any byte offset in a buffer whose other bytes must not change."""
 
     def __init__(self, tensor, offset):
-        self._buffer = torch.full((offset + len(tensor) + 64,), 7.0, dtype=tensor.dtype)
-        self._inside = slice(offset, offset + len(tensor))
-        self._buffer[self._inside] = tensor
-        self.array = as_array(self._buffer).slice(self._inside.start, self._inside.stop)
+        self._dtype = tensor.dtype
+        self._inside = slice(offset, offset + tensor.nbytes)
+        self._buffer = torch.full((self._inside.stop + 256,), 7, dtype=torch.uint8)
+        self._buffer[self._inside] = tensor.view(torch.uint8)
+        rest = torch.frombuffer(self._buffer.numpy(), dtype=tensor.dtype, offset=offset)
+        self.array = as_array(rest).slice(0, len(tensor))
 
     def read(self):
         assert (self._buffer[: self._inside.start] == 7).all()
         assert (self._buffer[self._inside.stop :] == 7).all()
-        return self._buffer[self._inside]
+        return self._buffer[self._inside].clone().view(self._dtype)
 
 
 def item(master, exp_avg, exp_avg_sq, grad, weight, **options):
@@ -119,7 +121,7 @@ def test_an_update_has_the_same_bits_for_every_pool_and_alignment(pools, shapes,
         inputs.append([awkward(size, kind, generator) for kind in kinds])
 
     def update(pool):
-        offsets = torch.randint(0, 32, (5,), generator=generator).tolist()
+        offsets = torch.randint(0, 64, (5,), generator=generator).tolist()
         copies = [list(map(Fenced, tensors, offsets)) for tensors in inputs]
         pool.adamw([(*[*(f.array for f in row), None][:5], rule) for row in copies], adopt=adopt).wait()
         return [[bits(fenced.read()) for fenced in row] for row in copies]

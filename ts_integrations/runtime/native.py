@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import torch
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]  # public, but not in __all__
 
 from ts_integrations._native import AdamRule, Array, Pool, Ticket, from_dlpack, instruction_sets
 from ts_integrations.errors import ConfigError
@@ -27,7 +28,7 @@ def as_array(tensor: torch.Tensor) -> Array:
         raise ValueError("The tensor's elements are not stored one after another. Pass a contiguous copy.")
     # The capsule holds a tensor, not its storage. It gets an alias of its own, or a later
     # `tensor.data = ...` would free the memory under the array.
-    return from_dlpack(torch.to_dlpack(tensor.detach()))
+    return from_dlpack(to_dlpack(tensor.detach()))
 
 
 class HostPool:
