@@ -1,6 +1,6 @@
 """Create or refresh .venv with an editable install of this checkout: `set_up_venv.py EXTRA`.
 
-Does nothing when the environment is up to date.
+Does nothing when the environment is up to date. The `dev` extra includes all the others.
 """
 
 import fcntl
@@ -20,7 +20,7 @@ STAMP = VENV / "ts-integrations.json"
 CPU_TORCH = "torch==2.13.0+cpu"
 CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 # Installed in the environment rather than for each build, so that rebuilds are incremental and work offline.
-BUILD_TOOLS = ("scikit-build-core>=0.11", "nanobind>=2.4", "cmake", "ninja")
+BUILD_TOOLS = ("scikit-build-core>=1.0", "nanobind>=2.4", "cmake", "ninja")
 BUILD_INPUTS = ("pyproject.toml", "CMakeLists.txt", "csrc/**/*", "autoload/*")
 
 
@@ -32,7 +32,7 @@ def main(extra):
         digest = build_digest()
         extras = installed["extras"] if installed.get("digest") == digest else []
         # An editable install maps each module that it saw to its file, and breaks if one moves.
-        if extra in extras and all((ROOT / name).exists() for name in installed["modules"]):
+        if {extra, "dev"} & set(extras) and all((ROOT / name).exists() for name in installed["modules"]):
             return
         modules = [str(path.relative_to(ROOT)) for path in ROOT.glob("ts_integrations/**/*.py")]
         require_compiler()
