@@ -1,0 +1,136 @@
+"""Time OffloadAdamW.step() beside DeepSpeed's CPUAdam, torch's fused AdamW and a bare pass over the memory.
+
+DeepSpeed is optional. docs/benchmarks.md describes the method.
+"""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import platform
+import random
+import re
+import statistics
+import time
+from pathlib import Path
+
+import torch
+from touch import touch_only
+
+import ts_integrations as ts
+from ts_integrations.runtime.cpus import default_threads
+from ts_integrations.runtime.native import HostPool
+
+HYPERPARAMETERS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+OURS = "OffloadAdamW"
+WARM_UP_ROUNDS = 3
+# OpenMP's threads spin for a while after torch or DeepSpeed returns, and would slow whoever comes next.
+PAUSE_SECONDS = 0.03
+
+
+def offloaded(params, threads):
+    return ts.OffloadAdamW(params, **HYPERPARAMETERS, overlap=False, threads=threads).step
+
+
+def torch_fused(params, threads):
+    return with_fp32_masters(
+        params, lambda masters: torch.optim.AdamW(masters, **HYPERPARAMETERS, fused=True)
+    )
+
+
+def deepspeed_cpu_adam(params, threads):
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    return with_fp32_masters(params, lambda masters: DeepSpeedCPUAdam(masters, **HYPERPARAMETERS))
+
+
+def with_fp32_masters(params, make_optimizer):
+    """The step that gives 16-bit weights the same result as ours: widen, update the master, round."""
+    if params[0].dtype == torch.float32:
+        return make_optimizer(params).step
+    masters = [param.detach().float().requires_grad_() for param in params]
+    for master in masters:
+        master.grad = torch.empty_like(master)
+    optimizer = make_optimizer(masters)
+
+    @torch.no_grad()
+    def step():
+        for master, param in zip(masters, params, strict=True):
+            master.grad.copy_(param.grad)
+        optimizer.step()
+        for master, param in zip(masters, params, strict=True):
+            param.copy_(master)
+
+    return step
+
+
+def make_params(total, tensors, dtype):
+    torch.manual_seed(0)
+    params = [torch.randn(total // tensors).mul_(0.02).to(dtype).requires_grad_() for _ in range(tensors)]
+    for param in params:
+        param.grad = torch.randn_like(param).mul_(0.01)
+    return params
+
+
+def time_interleaved(steps, rounds):
+    """Seconds for each step in each round. Every round runs each step once, in a new order."""
+    seconds = {name: [] for name in steps}
+    shuffler = random.Random(0)
+    for _ in range(WARM_UP_ROUNDS + rounds):
+        for name in shuffler.sample(list(steps), len(steps)):
+            time.sleep(PAUSE_SECONDS)
+            start = time.perf_counter()
+            steps[name]()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: times[WARM_UP_ROUNDS:] for name, times in seconds.items()}
+
+
+def print_table(dtype, seconds):
+    print(f"\n{dtype:20}{'median ms':>10}{'best ms':>10}   our speed over theirs (quartiles)")
+    for name, times in seconds.items():
+        low, median, high = statistics.quantiles(t / o for t, o in zip(times, seconds[OURS], strict=True))
+        ratio = "" if name == OURS else f"   {median:.2f} ({low:.2f} to {high:.2f})"
+        print(f"{name:20}{statistics.median(times) * 1000:10.1f}{min(times) * 1000:10.1f}{ratio}", flush=True)
+
+
+def processor_name():
+    info = Path("/proc/cpuinfo")
+    match = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return match[1] if match else platform.machine()
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parameters", type=int, default=64 * 2**20)
+    parser.add_argument("--tensors", type=int, default=64, help="of equal size")
+    parser.add_argument("--threads", type=int, default=default_threads())
+    parser.add_argument("--rounds", type=int, default=40)
+    dtypes = ["float32", "bfloat16", "float16"]
+    parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes[:2])
+    arguments = parser.parse_args()
+    if not 1 <= arguments.tensors <= arguments.parameters or arguments.threads < 1 or arguments.rounds < 2:
+        parser.error("use at least 1 thread, 2 rounds and 1 tensor, and no more tensors than parameters")
+    return arguments
+
+
+def main():
+    arguments = parse_arguments()
+    torch.set_num_threads(arguments.threads)
+    print(f"{processor_name()}, {HostPool(1).instruction_set}, {arguments.threads} threads")
+    print(f"{arguments.parameters:,} parameters in {arguments.tensors} tensors, {arguments.rounds} rounds")
+    print(f"torch {torch.__version__}")
+    contenders = {OURS: offloaded, "torch fused AdamW": torch_fused, "Touch only": touch_only}
+    if importlib.util.find_spec("deepspeed"):
+        print(f"DeepSpeed {importlib.metadata.version('deepspeed')}")
+        contenders["DeepSpeed CPUAdam"] = deepspeed_cpu_adam
+    else:
+        print("DeepSpeed is not installed, so its CPUAdam is left out.")
+
+    for dtype in arguments.dtypes:
+        shape = (arguments.parameters, arguments.tensors, getattr(torch, dtype))
+        steps = {name: make(make_params(*shape), arguments.threads) for name, make in contenders.items()}
+        print_table(dtype, time_interleaved(steps, arguments.rounds))
+        del steps
+
+
+if __name__ == "__main__":
+    main()
