@@ -1,0 +1,93 @@
+"""The Accelerator of a Trainer that has asked for trainstream.
+
+Every model and optimizer passes through it, however a subclass of Trainer has built them.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
+from torch.optim import Optimizer
+
+from ts_integrations.config import OffloadConfig
+from ts_integrations.engine import Engine, find_engine, wrap
+from ts_integrations.errors import UnsupportedError
+from ts_integrations.transformers import refusals
+
+SEAMS = {
+    "prepare_model": ["model", "device_placement", "evaluation_mode"],
+    "prepare_optimizer": ["optimizer", "device_placement"],
+    "backward": ["loss"],
+}
+
+
+class OffloadingAccelerator(Accelerator):  # type: ignore[misc]
+    _offload_config: OffloadConfig
+    _offloaded: weakref.WeakSet[nn.Module]
+
+    @classmethod
+    def adopt(cls, accelerator: Accelerator, config: OffloadConfig) -> "OffloadingAccelerator":
+        """Convert it in place: Trainer has already handed out its bound methods."""
+        if not isinstance(accelerator, cls):
+            stock = type(accelerator)
+            accelerator.__class__ = cls if stock is Accelerator else type(stock.__name__, (cls, stock), {})
+            accelerator._offloaded = weakref.WeakSet()
+        assert isinstance(accelerator, cls)
+        accelerator._offload_config = config
+        return accelerator
+
+    def place(self, model: nn.Module, *, trains: bool = True) -> None:
+        """Put the model on the device as far as it fits. Options that it was wrapped with before stay."""
+        options = {**self._offload_config.to_dict(), "device": self.device}
+        if not trains:
+            options.pop("blocks", None)  # They name the layers of the model that trains.
+        refusals.check_placement(model, self.device)
+        wrap(model, **options)
+        self._offloaded.add(model)
+
+    def evict(self, model: nn.Module) -> None:
+        """Make room for the model that replaces this one."""
+        if model in self._offloaded and (engine := find_engine(model)) is not None:
+            self._offloaded.remove(model)
+            engine.close(torch.device("cpu"))
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        if model not in self._offloaded or find_engine(model) is None:
+            self.place(model, trains=not evaluation_mode)
+        return super().prepare_model(model, device_placement=False, evaluation_mode=evaluation_mode)
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        raw = optimizer
+        while isinstance(raw, AcceleratedOptimizer):
+            raw = raw.optimizer
+        engine = self._engine_for(raw)
+        if raw not in engine.offloaders.optimizers:
+            wrap(engine.model, raw)
+            optimizer = raw  # An older wrapper would go on calling the stock step.
+            if self.is_main_process:
+                self.print(engine.summary(), flush=True)  # transformers hides its log below warnings.
+        # With placement on, Accelerate would carry the whole state to the device.
+        return super().prepare_optimizer(optimizer, device_placement=False)
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        for engine in self._engines():
+            engine.announce_backward(self.sync_gradients)
+        super().backward(loss, **kwargs)
+
+    def _engines(self) -> list[Engine]:
+        return [engine for engine in map(find_engine, self._offloaded) if engine is not None]
+
+    def _engine_for(self, optimizer: Optimizer) -> Engine:
+        trained = {id(param) for group in optimizer.param_groups for param in group["params"]}
+        for engine in self._engines():
+            if any(id(param) in trained for param in engine.model.parameters()):
+                return engine
+        raise UnsupportedError(
+            "The optimizer holds none of the model's parameters, so training would change nothing. "
+            "Build it from the model that the Trainer was given, and check that some parameters are not frozen."
+        )

@@ -1,0 +1,31 @@
+"""TrainStreamCallback."""
+
+from typing import Any
+
+from transformers.trainer_callback import TrainerCallback
+
+from ts_integrations.config import OffloadConfig
+from ts_integrations.engine import find_engine
+from ts_integrations.errors import UnsupportedError
+
+
+class TrainStreamCallback(TrainerCallback):
+    """Offloads a Trainer's model, and whichever optimizer the Trainer uses.
+
+    Pass it in ``callbacks=``. ``trainer.add_callback`` works too, but by then Trainer has put the whole
+    model on the GPU.
+
+    Args:
+        config: Options as an `OffloadConfig`. Keyword options are laid over it.
+    """
+
+    def __init__(self, *, config: OffloadConfig | None = None, **options: Any) -> None:
+        self.config = OffloadConfig.resolve(config, options)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        engine = find_engine(kwargs["model"])
+        if engine is None or not engine.offloaders.optimizers:
+            raise UnsupportedError(
+                "Training has begun and nothing is offloaded, because this trainer does not prepare its "
+                "optimizer with its Accelerator. Call ts.wrap(model, optimizer) where it builds the optimizer."
+            )

@@ -1,0 +1,122 @@
+"""The patches on Trainer. Each calls straight through unless the user has asked for trainstream."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from ts_integrations import OffloadAdamW, seams
+from ts_integrations.config import OffloadConfig
+from ts_integrations.transformers import refusals
+from ts_integrations.transformers.optimizer_name import NAME
+from ts_integrations.transformers.request import requested, switches_in_call
+
+if TYPE_CHECKING:
+    from ts_integrations.transformers.accelerator import OffloadingAccelerator
+
+SEAMS = {
+    "__init__": ["args", "callbacks"],
+    "_move_model_to_device": ["model", "device"],
+    "train": [],
+    "get_optimizer_cls_and_kwargs": ["args", "model"],
+    "_load_optimizer_and_scheduler": ["checkpoint"],
+}
+_CONFIG = "_trainstream_config"
+
+Method = Callable[..., Any]
+_moved: list[str] = []
+
+
+def patch(trainer_class: Any) -> None:
+    _moved[:] = [f"Trainer.{seam}" for seam in seams.missing(trainer_class, SEAMS)]
+    trainer_class.__init__ = _around(trainer_class.__init__, _init)
+    if _moved:
+        return  # The constructor says so to whoever asks for trainstream.
+    trainer_class.train = _around(trainer_class.train, _train)
+    trainer_class._move_model_to_device = _around(trainer_class._move_model_to_device, _move_model)
+    trainer_class._load_optimizer_and_scheduler = _around(
+        trainer_class._load_optimizer_and_scheduler, _resume
+    )
+    trainer_class.get_optimizer_cls_and_kwargs = staticmethod(
+        _around(trainer_class.get_optimizer_cls_and_kwargs, _choose_optimizer)
+    )
+
+
+def _around(stock: Method, replacement: Method) -> Method:
+    @functools.wraps(stock)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return replacement(stock, *args, **kwargs)
+
+    return patched
+
+
+def _init(stock: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Trainer moves the model before it looks at its callbacks, so they are read here."""
+    training_args, callbacks = switches_in_call(stock, args, kwargs)
+    config = requested(training_args, callbacks)
+    if config is not None:
+        seams.require("transformers", _moved)
+        refusals.check_arguments(training_args)
+        vars(trainer)[_CONFIG] = config
+    stock(trainer, *args, **kwargs)
+    if config is not None:
+        _accelerator(trainer).place(trainer.model)  # Trainer leaves some models where they are.
+
+
+def _train(stock: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A callback may have been added, or the arguments changed, since the Trainer was built."""
+    config = requested(trainer.args, trainer.callback_handler.callbacks)
+    if config is not None and config != vars(trainer).get(_CONFIG):
+        vars(trainer)[_CONFIG] = config
+        _accelerator(trainer).place(trainer.model)
+    return stock(trainer, *args, **kwargs)
+
+
+def _move_model(stock: Method, trainer: Any, model: nn.Module, device: torch.device) -> None:
+    if _CONFIG not in vars(trainer):
+        stock(trainer, model, device)
+        return
+    accelerator = _accelerator(trainer)
+    previous = getattr(trainer, "model_wrapped", None)
+    if trainer.model_init is not None and previous is not None:
+        accelerator.evict(accelerator.unwrap_model(previous, keep_torch_compile=False))
+    accelerator.place(model)
+
+
+def _choose_optimizer(stock: Method, args: Any, model: nn.Module | None = None) -> Any:
+    if args.optim != NAME:
+        return stock(args, model)
+    # Trainer's own parser strips spaces from values, and fails on a trailing comma.
+    config = OffloadConfig.parse(args.optim_args)
+    betas = (args.adam_beta1, args.adam_beta2)
+    return OffloadAdamW, {
+        "lr": args.learning_rate,
+        "betas": betas,
+        "eps": args.adam_epsilon,
+        "config": config,
+    }
+
+
+def _resume(stock: Method, trainer: Any, checkpoint: str | None) -> None:
+    """With several ranks, Trainer would load the whole optimizer state onto each GPU."""
+    if _CONFIG in vars(trainer) and checkpoint is not None:
+        optimizer, scheduler = Path(checkpoint, "optimizer.pt"), Path(checkpoint, "scheduler.pt")
+        if optimizer.is_file() and scheduler.is_file():
+            # Mapped, the file is no second copy of the state in RAM.
+            trainer.optimizer.load_state_dict(torch.load(optimizer, "cpu", weights_only=True, mmap=True))
+            trainer.lr_scheduler.load_state_dict(torch.load(scheduler, weights_only=True))
+            return
+    stock(trainer, checkpoint)
+
+
+def _accelerator(trainer: Any) -> "OffloadingAccelerator":
+    # Trainer can be imported where Accelerate is not installed.
+    from ts_integrations.transformers import accelerator
+
+    config = vars(trainer)[_CONFIG]
+    seams.require("accelerate", seams.missing(accelerator.Accelerator, accelerator.SEAMS))
+    refusals.check_accelerator(trainer.accelerator, trainer.args, config)
+    return accelerator.OffloadingAccelerator.adopt(trainer.accelerator, config)
