@@ -1,0 +1,126 @@
+"""The patches of ``Accelerator``. Only its constructor is wrapped before somebody asks for trainstream."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from ts_integrations import seams
+from ts_integrations.accelerate import support, trainer
+from ts_integrations.accelerate.patching import around
+from ts_integrations.accelerate.plugin import TrainStreamPlugin, launched_config
+from ts_integrations.accelerate.session import session_of
+from ts_integrations.errors import ConfigError
+
+Method = Callable[..., Any]
+
+SEAMS = {
+    "Accelerator.__init__": ["kwargs_handlers"],
+    "Accelerator.prepare": [],
+    "Accelerator.prepare_model": ["model", "device_placement"],
+    "Accelerator.prepare_optimizer": ["optimizer", "device_placement"],
+    "Accelerator.backward": [],
+    "Accelerator.sync_gradients": [],
+    "Accelerator.load_state": [],
+    "AcceleratedOptimizer": ["optimizer", "device_placement"],
+}
+
+
+def register(module: ModuleType) -> None:
+    around(module.Accelerator, "__init__", functools.partial(_init, module))
+
+
+def _init(module: ModuleType, original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
+    plugin = _take_plugin(kwargs)
+    if plugin is None:
+        original(self, *args, **kwargs)
+        return
+    seams.require("accelerate", seams.missing(module, SEAMS))
+    original(self, *args, **kwargs)
+    support.check_accelerator(self, plugin.config)
+    around(module.Accelerator, "prepare", _prepare)
+    around(module.Accelerator, "prepare_model", _prepare_model)
+    around(module.Accelerator, "prepare_optimizer", functools.partial(_prepare_optimizer, module))
+    around(module.Accelerator, "backward", _backward)
+    around(module.Accelerator, "load_state", _load_state)
+    trainer.register()
+    self.trainstream_plugin = plugin
+
+
+def _take_plugin(kwargs: dict[str, Any]) -> TrainStreamPlugin | None:
+    """Remove the plugin from the constructor's arguments, where Accelerate would reject it."""
+    handlers = kwargs.get("kwargs_handlers")
+    plugins = []
+    if isinstance(handlers, list | tuple):
+        plugins = [each for each in handlers if isinstance(each, TrainStreamPlugin)]
+    if plugins:
+        kwargs["kwargs_handlers"] = [each for each in kwargs["kwargs_handlers"] if each not in plugins]
+    if (given := kwargs.pop("trainstream_plugin", None)) is not None:
+        if not isinstance(given, TrainStreamPlugin):
+            raise ConfigError(
+                f"trainstream_plugin is {given!r}. Pass TrainStreamPlugin(**options), "
+                "from ts_integrations.accelerate."
+            )
+        plugins.append(given)
+    if len(plugins) > 1:
+        raise ConfigError(f"An Accelerator takes one TrainStreamPlugin, and was given {plugins}. Keep one.")
+    if plugins:
+        return plugins[0]
+    config = launched_config()
+    return None if config is None else TrainStreamPlugin(config=config)
+
+
+def _prepare(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+    prepared = original(self, *args, **kwargs)
+    if session := session_of(self):
+        session.report_ready()
+    return prepared
+
+
+def _prepare_model(
+    original: Method,
+    self: Any,
+    model: nn.Module,
+    device_placement: bool | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Place the model before Accelerate's ``model.to(device)``, which then has nothing left to move."""
+    if session := session_of(self):
+        places = self.device_placement if device_placement is None else device_placement
+        session.add_model(model, self.device if places else None)
+    return original(self, model, device_placement, *args, **kwargs)
+
+
+def _prepare_optimizer(
+    module: ModuleType,
+    original: Method,
+    self: Any,
+    optimizer: Any,
+    device_placement: bool | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if session := session_of(self):
+        inner = optimizer
+        while isinstance(inner, module.AcceleratedOptimizer):
+            inner = inner.optimizer
+        session.add_optimizer(inner)
+        device_placement = False  # Otherwise Accelerate copies the optimizer's state to the device.
+    return original(self, optimizer, device_placement, *args, **kwargs)
+
+
+def _backward(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if session := session_of(self):
+        with session.backward(is_last=self.sync_gradients):
+            return original(self, *args, **kwargs)
+    return original(self, *args, **kwargs)
+
+
+def _load_state(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """With several GPUs, Accelerate reads each whole file onto the device."""
+    if session_of(self) and kwargs.get("map_location") in (None, "on_device"):
+        kwargs["map_location"] = "cpu"
+    return original(self, *args, **kwargs)

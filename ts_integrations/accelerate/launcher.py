@@ -1,0 +1,86 @@
+"""The ``trainstream_config`` block of an ``accelerate launch`` file.
+
+Accelerate rejects keys that it does not know. So the block is taken out before that check, and goes to
+the launched processes in an environment variable.
+"""
+
+import contextvars
+import json
+import os
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+from ts_integrations import seams
+from ts_integrations.accelerate import support
+from ts_integrations.accelerate.patching import around
+from ts_integrations.accelerate.plugin import VARIABLE, read_block
+from ts_integrations.errors import ConfigError
+
+KEY = "trainstream_config"
+SEAMS = {
+    "BaseConfig.process_config": ["config_dict"],
+    "BaseConfig.from_yaml_file": ["yaml_file"],
+    "BaseConfig.from_json_file": ["json_file"],
+}
+
+# The block, on its way from process_config to the loader that called it.
+_taken: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("taken")
+
+
+def register(config_args: ModuleType) -> None:
+    if moved := seams.missing(config_args, SEAMS):
+        _refuse_blocks(config_args, moved)
+        return
+    around(config_args.BaseConfig, "process_config", _process_config)
+    around(config_args.BaseConfig, "from_yaml_file", _load)
+    around(config_args.BaseConfig, "from_json_file", _load)
+
+
+def _process_config(original: Callable[..., Any], config_dict: dict[str, Any]) -> Any:
+    for name, section in config_dict.items():
+        if name != KEY and isinstance(section, Mapping) and KEY in section:  # Accelerate would ignore it.
+            raise ConfigError(f"{KEY} is inside {name}. Move it to the top level of the file.")
+    if KEY in config_dict:
+        _taken.get({})[KEY] = config_dict.pop(KEY)
+    return original(config_dict)
+
+
+def _load(original: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
+    taken: dict[str, Any] = {}
+    token = _taken.set(taken)
+    try:
+        loaded = original(cls, *args, **kwargs)
+        if KEY in taken:
+            _export(taken[KEY], loaded)
+            # `accelerate config update` writes these attributes back, and leaves out empty ones.
+            setattr(loaded, KEY, True if taken[KEY] in (None, {}) else taken[KEY])
+    except ConfigError as error:
+        file = next(iter([*args, *kwargs.values()]), None) or "Accelerate's default file"
+        raise ConfigError(f"In {KEY} of {file}: {error}") from None
+    finally:
+        _taken.reset(token)
+    return loaded
+
+
+def _export(block: object, loaded: Any) -> None:
+    config = read_block(block)
+    if config is None:
+        os.environ.pop(VARIABLE, None)
+    else:
+        support.check_launch(loaded)
+        os.environ[VARIABLE] = json.dumps(config.to_dict())
+
+
+def _refuse_blocks(config_args: ModuleType, moved: list[str]) -> None:
+    """Say why the key is unknown, where Accelerate would advise upgrading itself."""
+    original = config_args.load_config_from_file
+
+    def load_config_from_file(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except (TypeError, ValueError) as error:
+            seams.require("accelerate", moved if KEY in str(error) else [])
+            raise
+
+    vars(config_args)["load_config_from_file"] = load_config_from_file
