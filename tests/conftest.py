@@ -19,6 +19,7 @@ import torch  # Only now: the simulator has to be loaded first.
 
 from tests.harness import native_jobs
 
+native_jobs.track()
 if simulator.active():
     native_jobs.declare_to_simulator()
 
@@ -42,10 +43,12 @@ def cuda():
         if os.environ.get("CI", "").lower() in ("true", "1"):
             pytest.fail(f"CI must not skip device tests. {reason}", pytrace=False)
         pytest.skip(reason)
+    native_jobs.finish()
     if simulator.active():
         simulator.reset()
     torch.cuda.reset_peak_memory_stats()
     yield torch.device("cuda", 0)
+    native_jobs.finish()
     torch.cuda.synchronize()  # Copies are checked as they land.
     if simulator.active():
         found = simulator.reports()

@@ -1,4 +1,4 @@
-"""Train models that do not fit their GPU, by keeping state, gradients, activations and weights on the host."""
+"""Train models that do not fit their GPU: state, gradients, activations and weights move to the host."""
 
 import importlib.metadata
 import pkgutil
@@ -21,7 +21,7 @@ from ts_integrations.errors import (
 from ts_integrations.offload.activations import ActivationOffloader
 from ts_integrations.offload.blocks import find_blocks
 from ts_integrations.offload.gradients import GradientOffloader
-from ts_integrations.offload.optimizer import OffloadAdamW
+from ts_integrations.offload.optimizer import OffloadAdamW, allow_optimizer
 from ts_integrations.runtime.host_memory import pinned_stats
 from ts_integrations.runtime.link import transfer_stats
 
@@ -37,6 +37,7 @@ __all__ = [
     "TrainStreamError",
     "TrainStreamWarning",
     "UnsupportedError",
+    "allow_optimizer",
     "find_blocks",
     "memory_report",
     "pinned_stats",
@@ -45,4 +46,5 @@ __all__ = [
     "wrap",
 ]
 
-_trainstream_autoload.install()  # An explicit import registers the front doors, whatever the environment says.
+# An explicit import registers the front doors, whatever the environment says.
+_trainstream_autoload.install()

@@ -1,7 +1,13 @@
-"""Tells the simulator which memory the native pool's jobs touch, since it cannot see raw pointers."""
+"""Background jobs: declares their raw pointers to the simulator, and waits for them between tests."""
+
+import concurrent.futures
+import weakref
 
 from tests import simulator
 from ts_integrations.runtime.native import HostPool
+from ts_integrations.runtime.worker import Worker
+
+_submitted = weakref.WeakSet()
 
 
 class _DeclaredTicket:
@@ -48,3 +54,19 @@ def _declaring(method, accesses):
 def declare_to_simulator():
     for name, accesses in _ACCESSES.items():
         setattr(HostPool, name, _declaring(getattr(HostPool, name), accesses))
+
+
+def track():
+    submit = Worker.submit
+
+    def tracked(worker, job, device):
+        _submitted.add(future := submit(worker, job, device))
+        return future
+
+    Worker.submit = tracked
+
+
+def finish():
+    """An update that one run has left under way must not count towards the next."""
+    for future in concurrent.futures.wait(list(_submitted)).done:
+        future.exception()

@@ -7,6 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import ts_integrations as ts
+from tests.harness import native_jobs
 
 
 def snapshot(value):
@@ -32,8 +33,10 @@ def assert_same_bits(actual, expected):
 @contextlib.contextmanager
 def offloading(*purposes):
     """Fails unless, inside the block, bytes of each purpose crossed the link in their usual direction."""
+    native_jobs.finish()
     before = ts.transfer_stats()
     yield
+    native_jobs.finish()
     after = ts.transfer_stats()
     for purpose in purposes:
         direction = "upload_bytes" if purpose == "weights" else "download_bytes"
@@ -46,6 +49,7 @@ def assert_parity(scenario, *, moves=("gradients", "weights"), **tolerances):
     Both runs start from the same seed. Returns the offloaded run's result.
     """
     torch.manual_seed(0)
+    native_jobs.finish()
     before = ts.transfer_stats()
     expected = snapshot(scenario(False))
     assert ts.transfer_stats() == before, "the stock run was offloaded"

@@ -12,9 +12,18 @@ from ts_integrations.config import values
 from ts_integrations.config.values import Auto, Blocks
 from ts_integrations.errors import ConfigError
 
-
-def _option(default: object, read: Callable[[object], object]) -> Any:
-    return dataclasses.field(default=default, metadata={"read": read})
+# A value ends only where another `key=` follows, so values may hold commas and spaces.
+_SEPARATOR = re.compile(r"\s*[,;][\s,;]*(?=[\w -]+=)|(?<=\w)\s+(?=[\w-]+=)(?!(?i:memory|dir|dtype)=)")
+_READERS: dict[str, Callable[[object], object]] = {
+    "gradients": values.auto_switch,
+    "activations": values.share,
+    "weights": values.share,
+    "overlap": values.switch,
+    "device": values.device,
+    "device_memory": values.size,
+    "threads": values.count,
+    "blocks": values.blocks,
+}
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -25,14 +34,14 @@ class OffloadConfig:
     and with ``yes``, ``on`` or ``1`` for true. ``docs/options.md`` describes each option.
     """
 
-    gradients: bool | Auto = _option("auto", values.auto_switch)
-    activations: bool | float | Auto = _option("auto", values.share)
-    weights: bool | float | Auto = _option("auto", values.share)
-    overlap: bool = _option(True, values.switch)
-    device: torch.device | None = _option(None, values.device)
-    device_memory: int | None = _option(None, values.size)
-    threads: int | None = _option(None, values.count)
-    blocks: Blocks | None = _option(None, values.blocks)
+    gradients: bool | Auto = "auto"
+    activations: bool | float | Auto = "auto"
+    weights: bool | float | Auto = "auto"
+    overlap: bool = True
+    device: torch.device | None = None
+    device_memory: int | None = None
+    threads: int | None = None
+    blocks: Blocks | None = None
 
     def __init__(self, /, **options: Any) -> None:
         given = _by_name(options.items())
@@ -81,13 +90,13 @@ def _read(field: dataclasses.Field[Any], value: object) -> object:
     if field.default is None and values.is_unset(value):
         return None
     try:
-        return field.metadata["read"](value)
+        return _READERS[field.name](value)
     except ValueError as expected:
         raise ConfigError(f"Option {field.name}={value!r} is not valid. Give {expected}.") from None
 
 
 def _by_name(pairs: Iterable[tuple[object, object]]) -> dict[str, object]:
-    known = [field.name for field in dataclasses.fields(OffloadConfig)]
+    known = list(_READERS)
     given: dict[str, object] = {}
     for key, value in pairs:
         name = re.sub(r"[\s_-]+", "_", str(key).lower()).strip("_")
@@ -102,8 +111,8 @@ def _by_name(pairs: Iterable[tuple[object, object]]) -> dict[str, object]:
 
 
 def _split(text: str) -> list[tuple[str, str]]:
-    # A comma ends a value only where another `key=` follows, so values may hold commas.
-    items = re.split(r"[,;][\s,;]*(?=[\w -]+=)", _unquote(text).strip(",; \t\r\n"))
+
+    items = _SEPARATOR.split(_unquote(text).strip(",; \t\r\n"))
     pairs = []
     for item in filter(None, items):
         key, equals, value = item.partition("=")

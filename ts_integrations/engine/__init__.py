@@ -2,5 +2,6 @@
 
 from ts_integrations.engine.api import find_engine, memory_report, unwrap, wrap
 from ts_integrations.engine.engine import Engine
+from ts_integrations.offload.optimizer import OffloadedOptimizer
 
-__all__ = ["Engine", "find_engine", "memory_report", "unwrap", "wrap"]
+__all__ = ["Engine", "OffloadedOptimizer", "find_engine", "memory_report", "unwrap", "wrap"]

@@ -53,7 +53,7 @@ class Engine:
 
     def attach(self, optimizer: Optimizer) -> None:
         offloaded = convert(optimizer, self.config)
-        offloaded.core.before_update = self._before_update
+        offloaded.core.before_update[id(self.model)] = self._before_update
         self.offloaders.optimizers.add(offloaded)
 
     def announce_backward(self, is_last: bool | None) -> None:

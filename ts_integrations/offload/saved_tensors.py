@@ -75,8 +75,8 @@ def check_version(tensor: torch.Tensor | Geometry, version: int, expected: int) 
     if version != expected:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"a {tensor.dtype} tensor of shape {list(tensor.shape)} is at version {version}; expected version "
-            f"{expected} instead. Clone it before changing it."
+            f"a {tensor.dtype} tensor of shape {list(tensor.shape)} is at version {version}; "
+            f"expected version {expected} instead. Clone it before changing it."
         )
 
 

@@ -28,7 +28,7 @@ def check_model(model: nn.Module, trained: Iterable[torch.Tensor]) -> None:
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and id(module.weight) in ids:
             raise UnsupportedError(
-                f"Embedding '{name}' makes sparse gradients, and the update needs dense ones. {_SPARSE_REMEDY}"
+                f"Embedding '{name}' makes sparse gradients, which cannot be offloaded. {_SPARSE_REMEDY}"
             )
 
 

@@ -16,6 +16,7 @@ from ts_integrations.runtime.link import Link
 from ts_integrations.runtime.queues import Departures
 
 _MIN_BYTES = 1024  # Smaller tensors cost more in launches than they free.
+_IDLE_PASSES = 200  # Pinning is slow, so unused host memory is given back only after this many passes.
 
 
 class _Visit:
@@ -52,6 +53,7 @@ class Tape:
         self._recalled: weakref.WeakSet[Stash] = weakref.WeakSet()
         self._weights: set[int] = set()
         self._last_sending_visit = self._backward_visit = -1
+        self._idle_passes = 0
         with torch.inference_mode(False):
             self._nothing = torch.empty(0, device=device)
 
@@ -63,6 +65,9 @@ class Tape:
             yield
             return
         self.peak_bytes = self.kept_bytes
+        self._idle_passes += 1
+        if self._idle_passes == _IDLE_PASSES:
+            self.pool.trim()
         with torch._C.DisableTorchFunctionSubclass():  # Looking at a storage is no read of the weight.
             tensors = itertools.chain(module.parameters(), module.buffers())
             self._weights = {storage_key(tensor) for tensor in tensors if tensor.layout == torch.strided}
@@ -156,7 +161,7 @@ class Tape:
             oldest = next(iter(self._kept))
             if (stash := oldest()) is not None:
                 self._departures.hold(*stash.send(self.pool), self._window)
-                self._last_sending_visit = self._visit.number
+                self._last_sending_visit, self._idle_passes = self._visit.number, 0
             self._unqueue(oldest)
         self.peak_bytes = max(self.peak_bytes, self.kept_bytes)
 

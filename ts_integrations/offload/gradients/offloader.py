@@ -72,8 +72,13 @@ class GradientOffloader:
         gradient = whole_gradient(param.grad)
         if gradient is None or gradient.layout != layout_of(param):
             return tap.wrap(param.grad)
-        tap.expected_arrivals = max(gradient.arrivals, 1)
         return gradient
+
+    def note_step(self) -> None:
+        """Expect the next step to take as many backward passes as this one took."""
+        for tap in self._taps.values():
+            if (gradient := whole_gradient(tap.param.grad)) is not None:
+                tap.expected_arrivals = max(gradient.arrivals, 1)
 
     def drain(self) -> None:
         """Order compute after the downloads under way, and free their sources."""

@@ -1,4 +1,4 @@
-"""OffloadAdam and OffloadAdamW."""
+"""OffloadAdamW: the offloaded optimizer that users construct themselves."""
 
 from typing import Any
 
@@ -7,37 +7,11 @@ from torch.optim.optimizer import ParamsT
 
 from ts_integrations.config import OffloadConfig
 from ts_integrations.offload.optimizer.base import OffloadedOptimizer
-from ts_integrations.offload.optimizer.core import Core
-from ts_integrations.offload.optimizer.native import NativeCore
 
-_TORCH_FLAGS = ("maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay")
+_TORCH_FLAGS = ("maximize", "foreach", "capturable", "differentiable", "fused")
 
 
-class OffloadAdam(OffloadedOptimizer, torch.optim.Adam):
-    """``torch.optim.Adam`` with its state in host memory. See `OffloadAdamW`."""
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        amsgrad: bool = False,
-        *,
-        config: OffloadConfig | None = None,
-        **options: Any,
-    ) -> None:
-        flags = {name: options.pop(name) for name in _TORCH_FLAGS if name in options}
-        config = OffloadConfig.resolve(config, options)
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **flags)  # type: ignore[call-arg, arg-type]
-        self.configure(config)
-
-    def make_core(self, config: OffloadConfig) -> Core:
-        return NativeCore(config, self.param_groups)
-
-
-class OffloadAdamW(OffloadAdam, torch.optim.AdamW):
+class OffloadAdamW(OffloadedOptimizer, torch.optim.AdamW):
     """``torch.optim.AdamW`` with its state in host memory, updated there by a fused kernel.
 
     Gradients of CUDA parameters stream to the host during backward. 16-bit parameters get float32
@@ -46,6 +20,8 @@ class OffloadAdamW(OffloadAdam, torch.optim.AdamW):
     Besides AdamW's arguments it takes an `OffloadConfig`, or its options as keywords. Those that
     concern the model take effect through ``ts.wrap(model, optimizer)``.
     """
+
+    stock = torch.optim.AdamW
 
     def __init__(
         self,
@@ -59,4 +35,7 @@ class OffloadAdamW(OffloadAdam, torch.optim.AdamW):
         config: OffloadConfig | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, config=config, **options)
+        flags = {name: options.pop(name) for name in _TORCH_FLAGS if name in options}
+        config = OffloadConfig.resolve(config, options)
+        torch.optim.AdamW.__init__(self, params, lr, betas, eps, weight_decay, amsgrad, **flags)
+        self.configure(config)

@@ -3,7 +3,7 @@
 import collections
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.optim import Optimizer
@@ -12,6 +12,9 @@ from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import ConfigError
 from ts_integrations.offload.optimizer import checkpoint
 from ts_integrations.offload.optimizer.core import Core
+from ts_integrations.offload.optimizer.kinds import is_adam
+from ts_integrations.offload.optimizer.native import NativeCore
+from ts_integrations.offload.optimizer.paged import PagedCore
 
 _MODEL_OPTIONS = ("activations", "weights", "device", "device_memory", "blocks")
 
@@ -20,21 +23,24 @@ class OffloadedOptimizer(Optimizer):
     """Comes before a stock optimizer in a class's bases, and keeps that one's groups and hooks."""
 
     core: Core
-
-    def make_core(self, config: OffloadConfig) -> Core:
-        raise NotImplementedError
+    stock: ClassVar[type[Optimizer]]
 
     def configure(self, config: OffloadConfig) -> None:
         """Start offloading with these options, and move any existing state to the host."""
-        core, entries = self.make_core(config), self.state
+        core: Core
+        if is_adam(self.stock) and not any(group["amsgrad"] for group in self.param_groups):
+            core = NativeCore(config, self.param_groups)
+        else:
+            core = PagedCore(config, self.param_groups, self.stock)
         try:
-            core.replace(entries)
+            core.replace(_as_state(self.state))
             core.adopt()
         except BaseException:
             core.detach()
             raise
         if "core" in vars(self):
             self.core.detach()
+            core.before_update = self.core.before_update
         self.core = core
         vars(self).pop("state", None)
         # With this flag, which fused=True sets, GradScaler would leave unscaling to step().
@@ -51,7 +57,7 @@ class OffloadedOptimizer(Optimizer):
     @state.setter
     def state(self, entries: Mapping[Any, Any]) -> None:
         if hasattr(self, "core"):
-            self.core.replace(entries)
+            self.core.replace(_as_state(entries))
         else:
             vars(self)["state"] = entries
 
@@ -95,15 +101,20 @@ class OffloadedOptimizer(Optimizer):
             self.configure(OffloadConfig(**options))
 
 
+def _as_state(entries: Mapping[Any, Any]) -> collections.defaultdict[Any, Any]:
+    return entries if isinstance(entries, collections.defaultdict) else collections.defaultdict(dict, entries)
+
+
 @torch._disable_dynamo  # type: ignore[misc]
 def _update(optimizer: OffloadedOptimizer) -> None:
     core = optimizer.core
-    if core.before_update is not None:
-        core.before_update()
-    elif needs_model := [name for name in _MODEL_OPTIONS if core.config.to_dict().get(name)]:
+    for notify in core.before_update.values():
+        notify()
+    needs_model = [name for name in _MODEL_OPTIONS if core.config.to_dict().get(name)]
+    if needs_model and not core.before_update:
         raise ConfigError(
             f"{', '.join(needs_model)} cannot take effect in an optimizer alone. "
             "Call ts.wrap(model, optimizer) before training."
         )
     with torch.inference_mode(False), torch.no_grad():
-        core.update(optimizer.param_groups)
+        core.update(optimizer)

@@ -3,11 +3,12 @@
 torch's loader would move the state to the device and round it to the parameters' dtype.
 """
 
+import collections
 import copy
 from collections.abc import Mapping
 from typing import Any
 
-from torch.optim import Optimizer
+from torch.optim import AdamW, Optimizer
 
 from ts_integrations.errors import CheckpointError
 from ts_integrations.offload.optimizer.core import Core
@@ -31,10 +32,10 @@ def load(optimizer: Optimizer, core: Core, state_dict: dict[str, Any]) -> None:
     for own, saved in zip(optimizer.param_groups, saved_groups, strict=True):
         params.update(zip(saved["params"], own["params"], strict=True))
         groups.append({**own, **saved, **{key: own[key] for key in _OWN_KEYS if key in own}})
-        if optimizer.defaults.get("decoupled_weight_decay"):  # AdamW stays AdamW, as in stock.
+        if isinstance(optimizer, AdamW):  # AdamW stays AdamW, as in stock.
             groups[-1]["decoupled_weight_decay"] = True
         core.check_group(groups[-1])
-    entries = {}
+    entries: collections.defaultdict[Any, Any] = collections.defaultdict(dict)
     for key, entry in state_dict["state"].items():
         if key in params:
             core.check_entry(params[key], entry)

@@ -7,28 +7,24 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.utils import _pytree as pytree
 
 from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import UnsupportedError
-from ts_integrations.offload.optimizer.adam import OffloadAdam, OffloadAdamW
+from ts_integrations.offload.optimizer.adam import OffloadAdamW
 from ts_integrations.offload.optimizer.base import OffloadedOptimizer
-
-_OFFLOADED: dict[type, type[OffloadedOptimizer]] = {
-    torch.optim.AdamW: OffloadAdamW,
-    torch.optim.Adam: OffloadAdam,
-}
+from ts_integrations.offload.optimizer.core import MASTER, Entry, Group
+from ts_integrations.offload.optimizer.kinds import check_kind
 
 
 def check_optimizer(optimizer: object) -> None:
-    if not isinstance(optimizer, OffloadedOptimizer) and type(optimizer) not in _OFFLOADED:
-        kind = type(optimizer)
-        raise UnsupportedError(
-            f"{kind.__module__}.{kind.__name__} cannot be offloaded. Use torch.optim.AdamW or torch.optim.Adam."
-        )
+    if isinstance(optimizer, OffloadedOptimizer):
+        return
+    check_kind(type(optimizer))
     step = vars(optimizer).get("step")
     if step is not None and not hasattr(step, "_wrapped_by_lr_sched"):
         raise UnsupportedError(
-            "This optimizer's step has been replaced, and the replacement would go on calling the stock update. "
+            "This optimizer's step has been replaced, and would go on calling the stock update. "
             "Wrap the optimizer before anything patches it."
         )
 
@@ -41,7 +37,7 @@ def convert(optimizer: Optimizer, config: OffloadConfig) -> OffloadedOptimizer:
             optimizer.configure(config)
         return optimizer
     stock = type(optimizer)
-    _become(optimizer, _OFFLOADED[stock])
+    _become(optimizer, _offloaded_class(stock))
     assert isinstance(optimizer, OffloadedOptimizer)
     try:
         optimizer.configure(config)
@@ -59,14 +55,41 @@ def revert(optimizer: OffloadedOptimizer) -> None:
     for group in optimizer.param_groups:
         for param in group["params"]:
             if entries.get(param):
-                entries[param] = core.stock_entry(param, entries[param], group)
-    _become(
-        optimizer, next(cls for cls in type(optimizer).__mro__ if not issubclass(cls, OffloadedOptimizer))
-    )
+                entries[param] = _stock_entry(param, entries[param], group)
+    _become(optimizer, optimizer.stock)
     del optimizer.core
     optimizer.state = entries
     if optimizer.defaults.get("fused"):
         vars(optimizer)["_step_supports_amp_scaling"] = True
+
+
+def _stock_entry(param: torch.Tensor, entry: Entry, group: Group) -> Entry:
+    def place(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dim() == 0 and (param.dim() or tensor is entry.get("step")):
+            return tensor.to(
+                param.device if group.get("fused") or group.get("capturable") else "cpu", copy=True
+            )
+        return tensor.to(param.device, param.dtype if tensor.is_floating_point() else None, copy=True)
+
+    return {
+        key: pytree.tree_map_only(torch.Tensor, place, value) for key, value in entry.items() if key != MASTER
+    }
+
+
+@functools.cache
+def _offloaded_class(stock: type[Optimizer]) -> type[OffloadedOptimizer]:
+    if stock is torch.optim.AdamW:
+        return OffloadAdamW
+
+    def reduce(self: OffloadedOptimizer, protocol: int) -> tuple[Any, ...]:
+        return _new_offloaded, (stock,), self.__getstate__()  # The class has no name to be imported by.
+
+    namespace = {"stock": stock, "__reduce_ex__": reduce, "__module__": __name__}
+    return type(f"Offload{stock.__name__}", (OffloadedOptimizer, stock), namespace)
+
+
+def _new_offloaded(stock: type[Optimizer]) -> OffloadedOptimizer:
+    return object.__new__(_offloaded_class(stock))
 
 
 def _become(optimizer: Optimizer, kind: type[Optimizer]) -> None:

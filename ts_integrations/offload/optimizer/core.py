@@ -2,16 +2,21 @@
 
 import abc
 import collections
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from ts_integrations.config import OffloadConfig
 from ts_integrations.offload import support
 from ts_integrations.offload.gradients import GradientOffloader
 
 Group = dict[str, Any]
+Entry = dict[str, Any]
+"""One parameter's value in ``optimizer.state``."""
+MASTER = "master_weight"
+"""The key of a 16-bit parameter's float32 copy in its entry."""
 
 
 class Core(abc.ABC):
@@ -27,8 +32,8 @@ class Core(abc.ABC):
             self._check(group)
         self.gradients = GradientOffloader((), threads=config.threads)
         self.is_detached = False
-        self.before_update: Callable[[], None] | None = None
-        """Set by the engine of the model that this optimizer trains."""
+        self.before_update: dict[int, Callable[[], None]] = {}
+        """For each model that this optimizer trains, by its id, a method of that model's engine."""
         for group in groups:
             self.gradients.add(group["params"], stream=bool(config.gradients))
 
@@ -50,7 +55,7 @@ class Core(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def entries(self) -> collections.defaultdict[Any, dict[str, Any]]:
+    def entries(self) -> collections.defaultdict[Any, Entry]:
         """``optimizer.state``, with no update under way."""
 
     @property
@@ -58,7 +63,7 @@ class Core(abc.ABC):
     def host_bytes(self) -> int: ...
 
     @abc.abstractmethod
-    def replace(self, entries: Mapping[Any, dict[str, Any]]) -> None: ...
+    def replace(self, entries: collections.defaultdict[Any, Entry]) -> None: ...
 
     @abc.abstractmethod
     def adopt(self) -> None:
@@ -71,11 +76,7 @@ class Core(abc.ABC):
     def check_entry(self, param: torch.Tensor, entry: object) -> None: ...
 
     @abc.abstractmethod
-    def stock_entry(self, param: torch.Tensor, entry: dict[str, Any], group: Group) -> dict[str, Any]:
-        """The entry as the stock optimizer needs it."""
-
-    @abc.abstractmethod
-    def update(self, groups: Sequence[Group]) -> None: ...
+    def update(self, optimizer: Optimizer) -> None: ...
 
     @abc.abstractmethod
     def synchronize(self) -> None:

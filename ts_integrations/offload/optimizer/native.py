@@ -2,20 +2,21 @@
 
 import collections
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import ConfigError, UnsupportedError
 from ts_integrations.offload import support
 from ts_integrations.offload.gradients import Delivery
-from ts_integrations.offload.optimizer.core import Core, Group
+from ts_integrations.offload.optimizer.core import Core, Entry, Group
 from ts_integrations.offload.optimizer.edits import EditCheck, new_fingerprint
 from ts_integrations.offload.optimizer.overlap import Overlap
-from ts_integrations.offload.optimizer.state import MASTER, Entry, HostState, Slot, check_entry
+from ts_integrations.offload.optimizer.state import HostState, Slot, check_entry
 from ts_integrations.offload.optimizer.update import DeviceSide, Hyperparameters, Task, Update
 from ts_integrations.offload.pending import PendingUpdate, settle
 from ts_integrations.offload.weights import home_of
@@ -42,7 +43,7 @@ class NativeCore(Core):
     def host_bytes(self) -> int:
         return self._state.nbytes
 
-    def replace(self, entries: Mapping[Any, Entry]) -> None:
+    def replace(self, entries: collections.defaultdict[Any, Entry]) -> None:
         self.finish()
         self._state.replace(entries)
 
@@ -70,7 +71,8 @@ class NativeCore(Core):
         super().detach()
         self._overlap.close()
 
-    def update(self, groups: Sequence[Group]) -> None:
+    def update(self, optimizer: Optimizer) -> None:
+        groups = optimizer.param_groups
         self.finish()
         hyperparameters = {}
         for group in groups:
@@ -82,6 +84,7 @@ class NativeCore(Core):
             support.check_gradient(param, param.grad)
         device = support.cuda_device(params)
         slots = sorted(self._state.bind(params), key=lambda slot: self._overlap.rank(slot.param))
+        self.gradients.note_step()
         if not slots:
             return
         link = None if device is None else Link.to(device)
@@ -151,16 +154,6 @@ class NativeCore(Core):
         for update in blocking:
             update.wait()
 
-    def stock_entry(self, param: torch.Tensor, entry: Entry, group: Group) -> Entry:
-        step_device = param.device if group.get("fused") or group.get("capturable") else "cpu"
-        return {
-            key: value.to(step_device, copy=True)
-            if key == "step"
-            else value.to(param.device, param.dtype, copy=True)
-            for key, value in entry.items()
-            if key != MASTER
-        }
-
 
 _NO_GRADIENT = Delivery(as_array(torch.empty(0, device="cpu")))
 
@@ -168,7 +161,10 @@ _NO_GRADIENT = Delivery(as_array(torch.empty(0, device="cpu")))
 def _hyperparameters(group: Group) -> Hyperparameters:
     for flag in ("amsgrad", "differentiable"):
         if group.get(flag):
-            raise UnsupportedError(f"The host update has no {flag} mode. Set {flag}=False.")
+            raise UnsupportedError(
+                f"A parameter group has {flag}=True, which the host kernel does not compute. "
+                + ("Give amsgrad=True to the optimizer itself." if flag == "amsgrad" else "Set it to False.")
+            )
     beta1, beta2 = map(float, group["betas"])
     lr, eps, decay = float(group["lr"]), float(group["eps"]), float(group["weight_decay"])
     if not (0 <= beta1 < 1 and 0 <= beta2 < 1):

@@ -10,16 +10,14 @@ import torch
 from ts_integrations.errors import CheckpointError
 from ts_integrations.offload import support
 from ts_integrations.offload.layout import Layout
+from ts_integrations.offload.optimizer.core import MASTER, Entry
 from ts_integrations.offload.weights import layout_of
 from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.link import Link, Purpose
 from ts_integrations.runtime.native import as_array
 
-MASTER = "master_weight"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _REGION_ELEMENTS = 8 << 20  # Small tensors share huge pages, in regions small enough to be freed one by one.
-
-Entry = dict[str, Any]
 
 
 class Slot:
@@ -92,13 +90,9 @@ class HostState:
     def nbytes(self) -> int:
         return sum(slot.nbytes for slot in self._slots.values())
 
-    def replace(self, entries: Mapping[Any, Entry]) -> None:
+    def replace(self, entries: collections.defaultdict[Any, Entry]) -> None:
         """Old tensors are left as they are, since an earlier ``state_dict`` may still hold them."""
-        self.entries = (
-            entries
-            if isinstance(entries, collections.defaultdict)
-            else collections.defaultdict(dict, entries)
-        )
+        self.entries = entries
         self._slots.clear()
 
     def bind(self, params: Sequence[torch.Tensor]) -> list[Slot]:

@@ -1,4 +1,4 @@
-"""The parameter of a streamed weight, which keeps its identity, hooks and gradient while its value is away."""
+"""A streamed weight's parameter, which keeps its identity, hooks and gradient while its value is away."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,0 +1,97 @@
+import gc
+import mmap
+import multiprocessing
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import ts_integrations as ts
+from tests.harness import loops, models
+from tests.harness.parity import assert_same_bits
+from ts_integrations.runtime import host_memory
+from ts_integrations.runtime.link import Copy, Link, Purpose
+
+
+def test_pinned_memory_has_the_size_asked_for_and_is_counted_until_it_is_freed(cuda):
+    gc.collect()
+    before = ts.pinned_stats()
+    numel = (1 << 20) + 1
+    tensor = host_memory.allocate(numel, torch.float32, Purpose.GRADIENTS, Link.to(cuda))
+    assert tensor.is_pinned()
+    assert 4 * numel <= ts.pinned_stats()["gradients"] - before["gradients"] <= 4 * numel + 64
+    del tensor
+    assert ts.pinned_stats() == before
+
+
+def test_memory_that_is_dropped_during_a_copy_is_unpinned_after_it(cuda):
+    link, source = Link.to(cuda), torch.ones(1024, device=cuda)
+    before = ts.transfer_stats()["download_bytes"]["state"]
+    host = host_memory.allocate(1024, torch.float32, Purpose.STATE, link)
+    link.download([Copy(host, source)], Purpose.STATE, link.after_compute())
+    del host
+    assert ts.transfer_stats(reset=True)["download_bytes"]["state"] - before == 4096
+    assert ts.transfer_stats()["download_bytes"]["total"] == 0
+
+
+def test_host_bytes_are_within_two_percent_of_the_need_just_past_a_power_of_two(cuda):
+    gc.collect()
+    before = ts.pinned_stats()["total"]
+    params = [torch.nn.Parameter(torch.zeros((1 << 18) + 1, device=cuda)) for _ in range(4)]
+    optimizer = ts.OffloadAdamW(params)
+    sum(param.sum() for param in params).backward()
+    optimizer.step()
+    assert ts.pinned_stats()["total"] - before == pytest.approx(2 * sum(p.nbytes for p in params), rel=0.02)
+
+
+@pytest.mark.parametrize("allowed", [0, 100_000])
+def test_refused_pinning_warns_once_and_changes_no_bit(cuda, sim, allowed):
+    def run():
+        model, optimizer = loops.build(True, cuda, **loops.EVERYTHING)
+        loops.train(model, optimizer, accumulate=2)
+        return model
+
+    expected = run()
+    gc.collect()
+    sim.limit_pinning(sim.stats()["pinned"] + allowed)
+    with pytest.warns(ts.TrainStreamWarning, match="refused to pin") as caught:
+        actual = run()
+    assert len(caught) == 1
+    assert ts.pinned_stats()["refused"] > 0
+    assert_same_bits(actual, expected)
+
+
+def test_training_works_without_linux_memory_calls(monkeypatch):
+    for name in ("MADV_HUGEPAGE", "MADV_DONTFORK", "MAP_PRIVATE"):
+        monkeypatch.delattr(mmap, name)
+    monkeypatch.delattr(os, "sched_getaffinity")
+    runs = [loops.build(offload, "cpu") for offload in (False, True)]
+    norms = [loops.train(*run) for run in runs]
+    torch.testing.assert_close(*norms)
+    assert ts.memory_report(runs[1][0])["host_bytes"]["state"] > 0
+
+
+class _MappedBytes(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        gc.collect()
+        return psutil.Process().memory_info().rss
+
+
+@pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="needs Linux's memory accounting")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_loader_workers_do_not_inherit_the_state():
+    param = torch.nn.Parameter(torch.zeros(16 * models.MiB))
+    param.grad = torch.ones_like(param)
+    loader = torch.utils.data.DataLoader(_MappedBytes(), num_workers=2, multiprocessing_context="fork")
+    optimizer = ts.OffloadAdamW([param])
+    before = max(loader)
+    for _ in range(3):
+        optimizer.step()
+        assert max(loader) - before < param.nbytes / 4  # The moments are twice the parameter.
+    assert optimizer.state[param]["step"] == 3
+    assert not multiprocessing.active_children()

@@ -1,0 +1,93 @@
+"""Moves one parameter's state, whatever tensors it holds, to the device and back."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+from ts_integrations.offload.layout import Layout, is_dense
+from ts_integrations.offload.optimizer.core import Entry
+from ts_integrations.runtime import host_memory
+from ts_integrations.runtime.fence import Fence
+from ts_integrations.runtime.link import Arrival, Copy, Link, Purpose
+from ts_integrations.runtime.queues import Departures
+
+
+class _Page(NamedTuple):
+    """A leaf of the state on its way up."""
+
+    layout: Layout
+    arrival: Arrival
+
+
+class Pager:
+    """Scalars, such as step counts, stay wherever the optimizer put them."""
+
+    def __init__(self) -> None:
+        self._incoming: dict[int, tuple[list[Any], pytree.TreeSpec]] = {}
+        self._pinned: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._departures = Departures()
+        self._last_download: Fence | None = None
+        self._stored: Fence | None = None  # After all of the last step's downloads.
+
+    def prefetch(self, param: torch.Tensor, entry: Entry) -> None:
+        if id(param) not in self._incoming:
+            leaves, spec = pytree.tree_flatten(entry)
+            if param.is_cuda:
+                leaves = [self._upload(leaf, Link.to(param.device)) for leaf in leaves]
+            self._incoming[id(param)] = leaves, spec
+
+    def page_in(self, param: torch.Tensor) -> Entry:
+        """The entry that was prefetched, with its tensors beside the parameter."""
+        leaves, spec = self._incoming.pop(id(param))
+        leaves = [
+            leaf.layout.unflatten(leaf.arrival.claim()) if isinstance(leaf, _Page) else leaf
+            for leaf in leaves
+        ]
+        entry: Entry = pytree.tree_unflatten(leaves, spec)
+        return entry
+
+    def page_out(self, param: torch.Tensor, updated: Entry, entry: Entry) -> None:
+        """Make `entry` the host's copy of `updated`, in the same memory where the shapes allow."""
+        if param.is_cuda:
+            link = Link.to(param.device)
+            before = dict(pytree.tree_leaves_with_path(entry))
+            updated = pytree.tree_map_with_path(
+                lambda path, leaf: self._download(leaf, before.get(path), link), updated
+            )
+        entry.clear()
+        entry.update(updated)
+
+    def end_step(self) -> None:
+        """Free the device's copies, also after a step that failed."""
+        self._incoming.clear()
+        self._departures.drain()
+        self._stored = self._last_download
+
+    def finish(self) -> None:
+        if self._last_download is not None:
+            self._last_download.wait()
+
+    def _upload(self, leaf: object, link: Link) -> object:
+        if not (isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.dim()):
+            return leaf
+        layout = _layout(leaf)
+        return _Page(layout, link.fetch([layout.flatten(leaf)], Purpose.STATE, self._stored))
+
+    def _download(self, leaf: object, before: object, link: Link) -> object:
+        if not (isinstance(leaf, torch.Tensor) and leaf.is_cuda and leaf.dim()):
+            return leaf
+        layout, host = _layout(leaf), self._pinned.get(id(before))
+        if host is None or Layout.of(host) != layout:
+            host = layout.unflatten(host_memory.allocate(layout.numel, leaf.dtype, Purpose.STATE, link))
+            self._pinned[id(host)] = host
+        # Compute has waited for the upload from this host memory, so the download comes after it too.
+        copy = Copy(layout.flatten(host), layout.flatten(leaf))
+        self._last_download = link.download([copy], Purpose.STATE, link.after_compute())
+        self._departures.hold(copy.device, self._last_download, 4 * leaf.nbytes)
+        return host
+
+
+def _layout(tensor: torch.Tensor) -> Layout:
+    return Layout.of(tensor if is_dense(tensor) else tensor.contiguous())
