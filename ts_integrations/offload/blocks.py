@@ -60,19 +60,17 @@ def ancestors(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
     return [m for m in model.modules() if m not in wanted and not wanted.isdisjoint(m.modules())]
 
 
-def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
+def _blocks_in(module: nn.Module, in_stage: bool = False) -> Iterator[nn.Module]:
     items = _stack(module)
-    # Stages that differ in size and are made of stacks themselves, as in a ResNet or a Swin, are too
-    # coarse. A dense layer beside layers of experts is not a stage: experts do not run in sequence.
-    are_stages = len({_size(item) for item in items}) > 1 and all(_is_stage(item) for item in items)
+    # Stages that differ in size and are stacks themselves, as in a ResNet or a Swin, are too coarse.
+    are_stages = not in_stage and len(set(map(_size, items))) > 1 and all(map(_is_stage, items))
     for child in module.children():
-        if child in items and not are_stages:
-            yield child
-        elif child in items and isinstance(child, _CONTAINERS) and not _stack(child):
-            yield from _weighted(child)
+        if child not in items:
+            yield from _blocks_in(child, in_stage)
+        elif are_stages:
+            yield from list(_blocks_in(child, in_stage=True)) or [child]
         else:
-            inner = list(_blocks_in(child))
-            yield from inner or ([child] if child in items else [])
+            yield child
 
 
 def _stack(module: nn.Module) -> list[nn.Module]:

@@ -59,10 +59,10 @@ def is_adam(kind: type[Optimizer]) -> bool:
 
 
 def _author_of_step(kind: type[Optimizer]) -> type:
-    """The class whose update it runs. torch copies an inherited step into a subclass to add hooks to it."""
+    """The class whose update it runs. torch copies inherited methods into subclasses to wrap them."""
 
-    def update(cls: type) -> tuple[object, object]:
-        return inspect.unwrap(cls.step), getattr(cls, "_init_group", None)  # type: ignore[attr-defined]
+    def update(cls: type) -> list[object]:
+        return [inspect.unwrap(getattr(cls, name)) for name in ("step", "_init_group") if hasattr(cls, name)]
 
     return [cls for cls in kind.__mro__ if hasattr(cls, "step") and update(cls) == update(kind)][-1]
 
