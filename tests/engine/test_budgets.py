@@ -68,17 +68,17 @@ def test_130_mib_of_weights_train_on_32_mib_with_no_options(cuda, device_limit, 
 
 
 def test_auto_offloads_less_as_the_budget_grows_and_nothing_where_all_fits(cuda, used):
-    sent, streamed = [], []
-    for budget in (5, 9, 18, 64):
+    def run(budget):
+        gc.collect()
         model, optimizer = _wrapped(models.net(width=96, depth=12), cuda, device_memory=budget * MiB + used)
         torch.cuda.reset_peak_memory_stats()
         loops.train(model, optimizer, 2, shape=(8, 32))
-        sent.append(_traffic(lambda: loops.train(model, optimizer, 1, shape=(8, 32)))["activations"])  # noqa: B023
-        streamed.append(ts.memory_report(model)["host_bytes"]["weights"])
-        assert torch.cuda.max_memory_reserved() - used <= budget * MiB
+        sent = _traffic(lambda: loops.train(model, optimizer, 1, shape=(8, 32)))["activations"]
         optimizer.synchronize()
-        del model, optimizer
-        gc.collect()
+        assert torch.cuda.max_memory_reserved() - used <= budget * MiB
+        return sent, ts.memory_report(model)["host_bytes"]["weights"]
+
+    sent, streamed = zip(*map(run, (5, 9, 18, 64)), strict=True)
     assert sent[0] >= sent[1] > sent[2] > sent[3] == 0
     assert streamed[0] > streamed[2] == 0
 

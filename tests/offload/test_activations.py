@@ -6,7 +6,7 @@ from torch import nn
 
 import ts_integrations as ts
 from tests.harness import loops, models
-from tests.harness.parity import assert_parity, assert_same_bits, offloading
+from tests.harness.parity import assert_parity, assert_same_bits, offloading, snapshot
 
 BATCH = (16, 32)
 
@@ -55,7 +55,7 @@ def _gradient_penalty(model, device):
 
 
 def _on_a_side_stream(model, device):
-    stream = torch.cuda.Stream()
+    stream = vars(model).setdefault("stream", torch.cuda.Stream())
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         loops.backward(model, 0, BATCH)
@@ -74,7 +74,7 @@ def test_gradients_keep_their_bits_however_the_passes_are_arranged(cuda, run, wi
             ts.wrap(model, **loops.EVERYTHING) if with_weights else ts.ActivationOffloader(model)
         for _ in range(2):
             run(model, cuda)
-        return loops.gradients(model)
+        return snapshot(loops.gradients(model))
 
     exact = {} if run is _gradient_penalty and with_weights else {"atol": 0, "rtol": 0}
     assert_parity(scenario, moves=["activations"], **exact)

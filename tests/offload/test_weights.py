@@ -30,6 +30,7 @@ def test_a_model_reaches_the_device_without_being_whole_there_or_twice_on_the_ho
 
     gc.collect()
     rss, allocated = process.memory_info().rss, torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
     sampler = threading.Thread(target=sample)
     sampler.start()
     ts.wrap(model, device=cuda, weights=True)
@@ -87,17 +88,25 @@ def test_a_teacher_streams_with_no_optimizer_and_generates(cuda, device_limit):
         assert_same_bits(model.generate(prompt, max_new_tokens=4, do_sample=False, use_cache=True), expected)
 
 
+def test_a_cpu_copy_of_the_state_dict_is_a_snapshot_as_in_stock(cuda):
+    model, optimizer = loops.build(True, cuda, weights=True)
+    best, expected = {name: value.cpu() for name, value in model.state_dict().items()}, snapshot(model)
+    loops.train(model, optimizer)
+    optimizer.synchronize()
+    assert_same_bits(best, expected)
+
+
 def test_a_tied_model_saves_whole_and_loads_without_the_package(cuda, tmp_path):
     model, loss = architectures.build("gpt2")
     ts.wrap(model, optimizer := torch.optim.AdamW(model.parameters()), device=cuda, weights=True)
     for step in range(3):
         loss(step, cuda).backward()
         optimizer.step()
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
+    optimizer.synchronize()
+    before = ts.transfer_stats()["upload_bytes"]
     model.save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "weights.pt")
-    assert torch.cuda.max_memory_allocated() == before
+    assert ts.transfer_stats()["upload_bytes"] == before
     assert optimizer.state[model.lm_head.weight]["step"] == 3
     loaded = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)
     assert_same_bits(dict(loaded.named_parameters()), dict(model.named_parameters()))
@@ -237,7 +246,6 @@ def test_a_write_to_a_kept_state_dict_reaches_a_weight_that_is_on_the_device(cud
         model, _ = loops.build(offload, cuda, weights=True)
         entries = model.state_dict()
         loops.backward(model, 0)
-        torch.cuda.synchronize()
         entries["blocks.0.down.weight"].zero_()
         return loops.backward(model, 0)
 

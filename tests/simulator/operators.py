@@ -18,6 +18,11 @@ def install() -> None:
         _library.impl(name, kernel, "AutogradCUDA")
         _library.impl(name, kernel, "CUDA")  # Inference mode skips the autograd key.
     _library.impl("histc", _histc, "CUDA")
+    for op in (torch.mm, torch.bmm):
+        _library.impl(f"{op.__name__}.dtype", functools.partial(_widened, op, 2), "CUDA")
+        _library.impl(f"{op.__name__}.dtype_out", functools.partial(_widened, op, 2), "CUDA")
+    _library.impl("addmm.dtype", functools.partial(_widened, torch.addmm, 3), "CUDA")
+    _library.impl("addmm.dtype_out", functools.partial(_widened, torch.addmm, 3), "CUDA")
 
 
 def _attention(
@@ -47,6 +52,11 @@ def _attention(
 def _convert_first(softmax, tensor, dim, dtype=None):
     """For a CUDA tensor torch asks the kernel to widen float16 itself, which the CPU's refuses to do."""
     return softmax(tensor if dtype is None else tensor.to(dtype), dim, False)
+
+
+def _widened(op, count, *args, **kwargs):
+    """Only CUDA multiplies 16-bit matrices into a float32 result."""
+    return op(*(tensor.to(args[count]) for tensor in args[:count]), **kwargs)
 
 
 def _histc(tensor, bins=100, low=0, high=0):

@@ -103,7 +103,7 @@ def install(devices: int) -> None:
         _initialized=True,
         _cudart=_runtime(),
         _exchange_device=_exchange_device,
-        _maybe_exchange_device=_exchange_device,
+        _maybe_exchange_device=lambda index: _exchange_device(index),  # Dynamo tells them apart by identity.
         _get_device_properties=lambda index: DeviceProperties(torch.cuda.mem_get_info(index)[1]),
     )
     vars(torch.cuda.graphs).update(_cuda_isCurrentStreamCapturing=lambda: False)

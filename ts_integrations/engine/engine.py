@@ -61,9 +61,17 @@ class Engine:
         for gradients in self.offloaders.gradients:
             gradients.is_last_backward = is_last
 
-    def scope(self) -> contextlib.AbstractContextManager[object]:
-        """Around a forward pass that may call blocks without calling any module that contains them."""
-        return contextlib.nullcontext() if self._calls is None else self._calls.scopes(self.model, None, ())
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[Observer]:
+        """Around a forward pass that may call blocks without calling any module that contains them.
+
+        Call what this yields with the pass's output.
+        """
+        if self._calls is None:
+            yield lambda output: None
+        else:
+            with self._calls.scope(self.model, None, ()) as observe:
+                yield observe
 
     def summary(self) -> str:
         """One line that says what lives where."""
@@ -77,9 +85,8 @@ class Engine:
 
         Optimizers keep their state on the host, where it can still be saved.
         """
-        for optimizer in self.offloaders.optimizers:
-            if hasattr(optimizer, "core"):
-                optimizer.core.detach()
+        for core in self.offloaders.cores:
+            core.detach()
         if self.offloaders.weights is not None:
             self.offloaders.weights.release(device)
         self._stop()
@@ -92,8 +99,7 @@ class Engine:
 
     def _parts(self) -> Parts:
         offloaders = self.offloaders
-        cores = [optimizer.core for optimizer in offloaders.optimizers if hasattr(optimizer, "core")]
-        return Parts(cores, offloaders.activations, offloaders.weights, len(self.blocks))
+        return Parts(offloaders.cores, offloaders.activations, offloaders.weights, len(self.blocks))
 
     def _start(self) -> None:
         config, offloaders = self.config, self.offloaders
@@ -117,7 +123,11 @@ class Engine:
         if config.device is not None and any(tensor.device != self.device for tensor in tensors):
             self.model.to(self.device)  # Streamed weights already count as being there.
         # Without blocks, the model itself is what the governor measures.
-        self._calls = BlockCalls(self.model, self.blocks or [self.model], self._forward, self._block)
+        blocks, is_needed = (
+            self.blocks or [self.model],
+            bool(self.blocks and (config.activations or config.weights)),
+        )
+        self._calls = BlockCalls(self.model, blocks, self._forward, self._block, in_compiled_code=is_needed)
 
     def _stop(self) -> None:
         if self._calls is not None:
@@ -146,8 +156,13 @@ class Engine:
         self._trains = torch.is_grad_enabled() or (module is not self.model and module.training)
         if weights is not None and module not in self.blocks:
             weights.prepare()
-        with contextlib.nullcontext() if activations is None else activations.forward(module):
-            yield functools.partial(self._observe, "after_forward")
+        try:
+            with contextlib.nullcontext() if activations is None else activations.forward(module):
+                yield functools.partial(self._observe, "after_forward")
+        except BaseException:
+            if self._governor is not None:
+                self._governor.abandon_pass()
+            raise
 
     @contextlib.contextmanager
     def _block(self, index: int, inputs: object) -> Iterator[Observer]:

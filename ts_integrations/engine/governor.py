@@ -1,6 +1,7 @@
 """``auto``: starts from the safe side, measures a step, and then offloads as little as fits."""
 
 import dataclasses
+import itertools
 import math
 import weakref
 
@@ -16,6 +17,7 @@ from ts_integrations.runtime import device_memory
 _USABLE = 0.9  # The rest is left for fragmentation and for workspaces.
 
 _governors: weakref.WeakSet["Governor"] = weakref.WeakSet()
+_clock = itertools.count()
 
 
 class Governor:
@@ -35,8 +37,9 @@ class Governor:
         self._floor = 0  # Allocated between steps, apart from what the plan controls.
         self._growth = 1.0  # How much larger this batch is than any that was measured.
         self._last_block = math.inf
+        self._passes = (-1, -1)  # When the last two began, among those of all governors.
         self._is_new_step = True
-        self._may_grow = False
+        self._may_grow = self._has_run_out = False
         _governors.add(self)
 
     def start(self, other_bytes: int) -> None:
@@ -66,6 +69,10 @@ class Governor:
         if self.meter is not None and self.meter.trains == trains:
             self.meter.sizes[index] = max(size, 1, self.meter.sizes.get(index, 0))
 
+    def abandon_pass(self) -> None:
+        """Forward has raised, so a measurement under way has seen too little."""
+        self.meter, self._last_block = None, math.inf
+
     def before_update(self) -> None:
         self._is_new_step = self._may_grow = True
         self._last_block = math.inf
@@ -75,14 +82,14 @@ class Governor:
     def _review(self, trains: bool) -> None:
         """Between forward passes: take in what has happened since the last one."""
         before, self._usage = self._usage, device_memory.usage(self._device)
+        self._passes = self._passes[-1], next(_clock)
         has_optimizer = bool(self._offloaders.optimizers)
         if self._usage.failures > before.failures:
             self._profile = self.meter = None  # What was known has proved wrong.
+            self._has_run_out = True
         elif self.meter is not None:
             if not self.meter.awaits_backward or (self.meter.saw_backward and not has_optimizer):
                 self._conclude()
-            elif not self.meter.trains and trains:
-                self.meter = None
         elif self._profile is not None and self._usage.peak > max(before.peak, self._budget):
             excess = self._usage.peak - int(_USABLE * self._budget)
             self._profile.working_bytes += min(excess, self._profile.working_bytes)
@@ -100,7 +107,9 @@ class Governor:
             working = self._growth * self._profile.working_bytes
             working += sum(other._profile.working_bytes for other in others if other._profile is not None)
             is_measuring = measure or self.meter is not None
-            may_grow = self._may_grow and not is_measuring and not any(other.meter for other in others)
+            # Another model that is in use gets to learn its needs before this one takes the room.
+            awaits_other = any(other.meter and other._passes[-1] > self._passes[0] for other in others)
+            may_grow = self._may_grow and not is_measuring and not awaits_other
             self._may_grow &= not may_grow
             demand = offloaders.demand(self._floor + int(working))
             budget = int(_USABLE * self._budget)
@@ -134,7 +143,7 @@ class Governor:
         sizes = self._offloaders.block_weights
         # Weights that are small beside the device are not worth a round trip for the sake of one step.
         are_small = self._config.device_memory is None and 4 * sum(sizes) <= self._budget
-        if self._config.weights == "auto" and are_small and not self._usage.failures:
+        if self._config.weights == "auto" and are_small and not self._has_run_out:
             return Placement(resident_blocks=len(sizes))
         return Placement(resident_blocks=fewest_resident(self._config, len(sizes)))
 

@@ -6,6 +6,7 @@ import weakref
 from ts_integrations.offload.activations import Tape
 from ts_integrations.offload.gradients import GradientOffloader
 from ts_integrations.offload.optimizer import OffloadedOptimizer
+from ts_integrations.offload.optimizer.core import Core
 from ts_integrations.offload.weights import WeightStreamer
 from ts_integrations.planning.placement import Demand, Placement, streamed_blocks, weight_bytes
 
@@ -18,8 +19,13 @@ class Offloaders:
     optimizers: weakref.WeakSet[OffloadedOptimizer] = dataclasses.field(default_factory=weakref.WeakSet)
 
     @property
+    def cores(self) -> list[Core]:
+        """Unwrapping another model that shares an optimizer makes that optimizer a stock one."""
+        return [optimizer.core for optimizer in self.optimizers if isinstance(optimizer, OffloadedOptimizer)]
+
+    @property
     def gradients(self) -> list[GradientOffloader]:
-        return [optimizer.core.gradients for optimizer in self.optimizers if hasattr(optimizer, "core")]
+        return [core.gradients for core in self.cores]
 
     @property
     def block_weights(self) -> list[int]:
@@ -65,5 +71,7 @@ class Offloaders:
             )
             unclaimed -= gradients.hold_bytes
             gradients.send_excess()
-        if self.weights is not None:
+        if self.weights is not None and placement.resident_blocks != self.resident_blocks:
+            for core in self.cores:
+                core.synchronize()  # The update holds aliases of the weights that it uploads.
             self.weights.place(streamed_blocks(len(self.block_weights), placement.resident_blocks))

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from ts_integrations.offload import saved_tensors
@@ -25,6 +26,9 @@ class BlockCalls:
 
     The outermost call is not always the model's: fused losses call the backbone, and a Lightning module
     may call its blocks directly. `block` gets the block's index and inputs.
+
+    With `in_compiled_code`, ``torch.compile`` breaks its graph at each of these calls, and so compiles
+    block by block. Without, compiled code leaves the scopes out.
     """
 
     def __init__(
@@ -33,27 +37,34 @@ class BlockCalls:
         blocks: list[nn.Module],
         forward: Callable[[nn.Module], Scope],
         block: Callable[[int, object], Scope],
+        in_compiled_code: bool = True,
     ) -> None:
         self._forward, self._block = forward, block
         self._is_inside = False
-        self._calls = [_Call(module, None, self) for module in ancestors(model, blocks)]
-        self._calls += [_Call(module, index, self) for index, module in enumerate(blocks)]
+        kind = _graph_breaking_call() if in_compiled_code else _TraceableCall
+        self._calls = [kind(module, None, self) for module in ancestors(model, blocks)]
+        self._calls += [kind(module, index, self) for index, module in enumerate(blocks)]
 
     def remove(self) -> None:
         while self._calls:
             self._calls.pop().remove()
 
     @contextlib.contextmanager
-    def scopes(self, module: nn.Module, index: int | None, inputs: object) -> Iterator[list[Observer | None]]:
+    def scope(self, module: nn.Module, index: int | None, inputs: object) -> Iterator[Observer]:
+        observers: list[Observer | None] = []
+
+        def observe(output: object) -> None:
+            for observer in filter(None, observers):
+                observer(output)
+
         with contextlib.ExitStack() as stack:
-            observers = []
             if not self._is_inside and not saved_tensors.in_backward():
                 stack.callback(setattr, self, "_is_inside", False)
                 self._is_inside = True
                 observers.append(stack.enter_context(self._forward(module)))
             if index is not None:
                 observers.append(stack.enter_context(self._block(index, inputs)))
-            yield observers
+            yield observe
 
 
 class _Call:
@@ -75,11 +86,42 @@ class _Call:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._owner is None:
             return self._inner(*args, **kwargs)
-        with self._owner.scopes(self._module, self._index, (args, kwargs)) as observers:
+        scope, observe = _eagerly(self._enter, (args, kwargs))
+        try:
             output = self._inner(*args, **kwargs)
-            for observe in filter(None, observers):
-                observe(output)
-            return output
+            _eagerly(observe, output)
+        except BaseException as error:
+            _eagerly(scope.__exit__, type(error), error, error.__traceback__)
+            raise
+        _eagerly(scope.__exit__, None, None, None)
+        return output
+
+    def _enter(self, inputs: object) -> tuple[Scope, Observer]:
+        assert self._owner is not None
+        scope = self._owner.scope(self._module, self._index, inputs)
+        return scope, scope.__enter__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (nn.Module._call_impl, self._module)
+
+
+class _TraceableCall(_Call):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._inner(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
+
+@functools.cache  # Made on demand, since importing dynamo takes a second.
+def _graph_breaking_call() -> type[_Call]:
+    reason = "trainstream works between blocks. For one whole graph, set activations=False and weights=False."
+
+    class GraphBreakingCall(_Call):
+        __call__ = torch.compiler.disable(_Call.__call__, recursive=False, reason=reason)
+
+    return GraphBreakingCall
+
+
+@torch._disable_dynamo  # type: ignore[misc]
+def _eagerly(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)

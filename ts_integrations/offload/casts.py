@@ -46,7 +46,12 @@ class _CastWeights(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func not in _LOW_PRECISION or not torch.is_autocast_enabled("cuda"):
+        # A compiled block decides for itself what it saves.
+        if (
+            torch.compiler.is_compiling()
+            or func not in _LOW_PRECISION
+            or not torch.is_autocast_enabled("cuda")
+        ):
             return func(*args, **(kwargs or {}))
         dtype = torch.get_autocast_dtype("cuda")
         weights: dict[int, torch.Tensor] = {}

@@ -25,8 +25,14 @@ class _Chain(NamedTuple):
     handlers: tuple[Handler, ...]
     ends_in_foreign_hooks: bool
 
+    @torch._disable_dynamo  # type: ignore[misc]
     def __call__(self, tensor: torch.Tensor) -> Saved:
         return self.pack(tensor)
+
+
+@torch._disable_dynamo  # type: ignore[misc]
+def _unpack(saved: Saved) -> torch.Tensor:
+    return saved()
 
 
 @contextlib.contextmanager
@@ -41,7 +47,7 @@ def intercept(handler: Handler, *, beside_foreign_hooks: bool = True) -> Iterato
         yield
         return
     chain = _Chain(lambda t: handler(t, outer.pack), (*outer.handlers, handler), outer.ends_in_foreign_hooks)
-    with torch.autograd.graph.saved_tensors_hooks(chain, lambda saved: saved()):
+    with torch.autograd.graph.saved_tensors_hooks(chain, _unpack):
         yield
 
 

@@ -18,7 +18,6 @@ class WeightHome:
         self._update: PendingUpdate | None = None
         self._upload: Fence | None = None
         self._copy: Arrival | None = None
-        self._copied_version = 0
         self._resident: torch.Tensor | None = None
         if value.is_cpu:
             self.host.copy_(self.layout.flatten(value))
@@ -87,9 +86,8 @@ class WeightHome:
             self._update = None
 
     def _load(self) -> Arrival:
-        # The version moves when someone writes to an entry of the model's state_dict.
-        if self._copy is None or self._copied_version != self.host._version:
+        if self._copy is None:
             self._finish_update()
             self._copy = self._link.fetch([self.host], Purpose.WEIGHTS)
-            self._upload, self._copied_version = self._copy.fence, self.host._version
+            self._upload = self._copy.fence
         return self._copy

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from ts_integrations.errors import UnsupportedError
@@ -12,6 +13,8 @@ from ts_integrations.offload import access, pending
 from ts_integrations.offload.layout import Layout
 from ts_integrations.offload.standin import StandIn
 from ts_integrations.offload.weights.home import WeightHome
+
+aten = torch.ops.aten
 
 _HOME = "_trainstream_home"
 
@@ -76,6 +79,23 @@ def _become(param: nn.Parameter, kind: type[nn.Parameter], data: torch.Tensor) -
 
 class WeightStandIn(StandIn):
     backing: WeightHome
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        """Saving and loading copy between this and the CPU, which needs no trip to the device."""
+        kwargs = kwargs or {}
+        if func is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
+            return func(args[0].on_host(), **{**kwargs, "non_blocking": False})
+        if func is aten.copy_.default and isinstance(args[0], cls) and args[1].is_cpu:
+            args[0].on_host().copy_(args[1])
+            args[0].backing.evict()
+            return args[0]
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return self.on_host().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def on_host(self) -> torch.Tensor:
         """This view of the host memory itself."""
