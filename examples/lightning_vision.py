@@ -22,6 +22,9 @@ class Classifier(L.LightningModule):
         self.model = AutoModelForImageClassification.from_pretrained(
             name, num_labels=DIRECTIONS, ignore_mismatched_sizes=True
         ).train()
+        for module in self.model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.eval()  # The pretrained statistics are better than those of a few small batches.
 
     def training_step(self, batch):
         images, labels = batch
@@ -34,7 +37,7 @@ class Classifier(L.LightningModule):
         self.log("accuracy", (self.model(images).logits.argmax(-1) == labels).float().mean())
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), lr=5e-4)
+        return torch.optim.AdamW(self.parameters(), lr=2e-4)
 
 
 def stripes(batches, batch_size, size):
@@ -49,8 +52,8 @@ def stripes(batches, batch_size, size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="microsoft/resnet-50")
-    parser.add_argument("--steps", type=int, default=30)
-    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--image-size", type=int, default=64)
     args = parser.parse_args()
 

@@ -1,4 +1,4 @@
-"""The Lightning script that the tests vary: a module, its data and a quiet Trainer."""
+"""The scripts that the tests vary: modules, their data, a quiet Trainer and a Fabric loop."""
 
 import lightning.pytorch as pl
 import torch
@@ -50,6 +50,34 @@ class Module(Steps, pl.LightningModule):
     pass
 
 
+class Adversarial(Module):
+    """Two optimizers, toggled, stepped by hand, with accumulation in one of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.critic = models.net(seed=1)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        first, second = self.optimizers()
+        with self.toggled_optimizer(first):
+            first.zero_grad()
+            self.manual_backward(self.net(batch) * self.critic(batch))
+            self.clip_gradients(first, 0.5, "norm")
+            first.step()
+        with self.toggled_optimizer(second):
+            self.manual_backward(self.critic(batch) * self.net(batch))
+            if batch_idx % 2:
+                second.step()
+                second.zero_grad()
+        self.lr_schedulers().step()
+
+    def configure_optimizers(self):
+        first = torch.optim.AdamW(self.net.parameters(), lr=1e-2)
+        second = torch.optim.Adam(self.critic.parameters(), lr=1e-3, weight_decay=0.1)
+        return [first, second], [torch.optim.lr_scheduler.StepLR(first, 2)]
+
+
 def loader(batches=5, shape=(4, 8), vocabulary=64):
     return DataLoader(models.tokens(1, (batches * shape[0], shape[1]), vocabulary), batch_size=shape[0])
 
@@ -68,3 +96,23 @@ def trainer(offload, options=None, *, namespace=pl, **flags):
 def moments(optimizer):
     state = optimizer.state_dict()["state"]
     return {index: [entry["exp_avg"], entry["exp_avg_sq"]] for index, entry in state.items()}
+
+
+def fabric_loop(fabric, model, optimizer, batches=range(5), scheduler=None):
+    """Windows of two batches. Returns the gradient norms."""
+    norms = []
+    for index in batches:
+        is_last = index % 2 == 1 or index == batches[-1]
+        with fabric.no_backward_sync(model, enabled=not is_last):
+            fabric.backward(model(models.tokens(index, device=fabric.device)))
+        if is_last:
+            norms.append(fabric.clip_gradients(model, optimizer, max_norm=0.5))
+            optimizer.step()
+            optimizer.zero_grad()
+            if scheduler is not None:
+                scheduler.step()
+    return norms
+
+
+def adamw(*modules):
+    return torch.optim.AdamW([param for module in modules for param in module.parameters()], lr=1e-2)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +16,7 @@ from ts_integrations.engine import Engine, find_engine, wrap
 from ts_integrations.lightning.namespaces import Namespace
 
 if TYPE_CHECKING:
-    from lightning.fabric.strategies import SingleDeviceStrategy as _Stock
+    from lightning.fabric.strategies.single_device import SingleDeviceStrategy as _Stock
 else:
     _Stock = object
 
@@ -31,13 +31,12 @@ class FabricLifecycle(_Stock):
     _namespace: Namespace
 
     @functools.cached_property
-    def _engines(self) -> list[weakref.ref[Engine]]:
-        return []
+    def _engines(self) -> weakref.WeakSet[Engine]:
+        return weakref.WeakSet()
 
     @functools.cached_property
-    def _early_optimizers(self) -> list[weakref.ref[Optimizer]]:
-        """Those that were set up before any model that holds their parameters."""
-        return []
+    def _optimizers(self) -> weakref.WeakSet[Optimizer]:
+        return weakref.WeakSet()
 
     @contextlib.contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -54,49 +53,50 @@ class FabricLifecycle(_Stock):
 
     def setup_module(self, module: nn.Module) -> nn.Module:
         engine = self._add_model(module)
-        early = [ref() for ref in self._early_optimizers]
-        self._early_optimizers.clear()
-        trained = {self._add_optimizer(optimizer) for optimizer in early if optimizer is not None}
-        if engine in trained or not any(param.requires_grad for param in module.parameters()):
+        if engine.offloaders.optimizers or not any(param.requires_grad for param in module.parameters()):
             self._log([engine])  # Otherwise the line waits for the optimizer.
         return super().setup_module(module)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        self._log([self._add_optimizer(optimizer)])
+        self._log(self._add_optimizer(optimizer))
         return optimizer
 
     def setup_module_and_optimizers(
         self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None
     ) -> tuple[nn.Module, list[Optimizer], Any]:
-        module = self.setup_module(module)
-        self._log({self._add_optimizer(optimizer) for optimizer in optimizers})
-        return module, optimizers, scheduler
+        engine = self._add_model(module)
+        for optimizer in optimizers:
+            self._add_optimizer(optimizer)
+        self._log([engine])
+        return super().setup_module(module), optimizers, scheduler
 
     def _add_model(self, module: nn.Module) -> Engine:
         # With move_to_device=False it has no engine yet, and computes where the user has put it.
         engine = find_engine(module) or find_engine(wrap(module, config=self.config.replace(device=None)))
         assert engine is not None
-        self._engines.append(weakref.ref(engine))
+        self._engines.add(engine)
+        for optimizer in self._optimizers:
+            if _trains(optimizer, module):
+                wrap(module, optimizer)
         return engine
 
-    def _add_optimizer(self, optimizer: Optimizer) -> Engine | None:
-        """Attach it to the engine whose model holds most of its parameters, if any holds one."""
-        trained = {id(param) for group in optimizer.param_groups for param in group["params"]}
-
-        def share(engine: Engine) -> int:
-            return sum(param.nbytes for param in engine.model.parameters() if id(param) in trained)
-
-        engines = [engine for ref in self._engines if (engine := ref()) is not None and share(engine)]
+    def _add_optimizer(self, optimizer: Optimizer) -> list[Engine]:
+        """Returns the engines of the models that it trains. More may be set up later."""
+        engines = [engine for engine in self._engines if _trains(optimizer, engine.model)]
+        for engine in engines:
+            wrap(engine.model, optimizer)
         if not engines:
             alone = self.config.replace(activations="auto", weights="auto", blocks=None, device=None)
             wrap(nn.Module(), optimizer, config=alone)
-            self._early_optimizers.append(weakref.ref(optimizer))
-            return None
-        engine = max(engines, key=share)
-        wrap(engine.model, optimizer)
-        return engine
+        self._optimizers.add(optimizer)
+        return engines
 
-    def _log(self, engines: Iterable[Engine | None]) -> None:
-        for engine in filter(None, engines):
-            if self.is_global_zero:
+    def _log(self, engines: list[Engine]) -> None:
+        if self.is_global_zero:
+            for engine in engines:
                 logging.getLogger(self._namespace.name).info(engine.summary())
+
+
+def _trains(optimizer: Optimizer, module: nn.Module) -> bool:
+    trained = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    return any(id(param) in trained for param in module.parameters())

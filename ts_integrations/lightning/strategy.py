@@ -83,7 +83,7 @@ class TrainStreamStrategy(_AnyStrategy):  # type: ignore[misc]
         # Tuner.scale_batch_size refuses it.
         namespace, devices, layer_sync = self._namespace, self.parallel_devices, self._layer_sync
         _check_devices(devices, self.config)
-        filled = vars(self)
+        filled = self.__dict__
         num_nodes = filled.pop("_num_nodes", self.num_nodes)  # Fabric sets the private name.
         is_parallel = len(devices) > 1 or num_nodes > 1
         precision = "precision" if namespace.is_fabric else "precision_plugin"
@@ -91,7 +91,8 @@ class TrainStreamStrategy(_AnyStrategy):  # type: ignore[misc]
         cluster = {name: filled.pop(name) for name in ("parallel_devices", "cluster_environment")}
         del filled["num_nodes"], filled["_layer_sync"]
 
-        self.__class__ = _strategy_class(type(self), namespace, is_parallel)
+        requested: type = type(self)
+        self.__class__ = _strategy_class(requested, namespace, is_parallel)
         initialize = functools.partial(super().__init__, accelerator=self.accelerator, **plugins)
         if not is_parallel:
             initialize(device=devices[0])

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -32,7 +32,7 @@ class TrainerLifecycle(_Stock):
     # Set-up and teardown
 
     @contextlib.contextmanager
-    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:  # type: ignore[override]
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """``configure_model`` and ``init_module`` build on the CPU, since the model may not fit the GPU."""
         device = torch.device("cpu") if self.config.weights else self.root_device
         with super().tensor_init_context(empty_init), device:
@@ -69,14 +69,24 @@ class TrainerLifecycle(_Stock):
     @optimizers.setter
     def optimizers(self, optimizers: list[Optimizer]) -> None:
         """Every optimizer passes here: those of set-up, the Tuner's, and any that a callback swaps in."""
-        engine, stock = self._engine, self._namespace.module
-        if engine is not None and self.lightning_module._trainer.state.fn == "fit":
+        module, stock = self.lightning_module, self._namespace.module
+        # Evaluation after a fit sets that fit's optimizers again, and must leave them idle.
+        if module is not None and self._engine is not None and module.trainer.state.fn == "fit":
             for optimizer in optimizers:
                 if isinstance(optimizer, stock.core.optimizer.LightningOptimizer):
                     optimizer = optimizer.optimizer
                 if not isinstance(optimizer, stock.core.optimizer._MockOptimizer):
-                    wrap(engine.model, optimizer)
+                    wrap(module, optimizer)
         stock.strategies.Strategy.optimizers.fset(self, optimizers)
+
+    # Checkpoints
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        state = super().lightning_module_state_dict()
+        if isinstance(self._checkpoint_io, self._namespace.module.plugins.AsyncCheckpointIO):
+            # It clones every tensor where it is, and the GPU may have no room for the weights.
+            state.update({name: value.cpu() for name, value in state.items() if torch.is_tensor(value)})
+        return state
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """As in stock, without then moving the state to the device."""
@@ -95,20 +105,22 @@ class TrainerLifecycle(_Stock):
         super().pre_backward(closure_loss)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._scope():
-            return super().training_step(*args, **kwargs)
+        return self._run_step(super().training_step, *args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._scope():
-            return super().validation_step(*args, **kwargs)
+        return self._run_step(super().validation_step, *args, **kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._scope():
-            return super().test_step(*args, **kwargs)
+        return self._run_step(super().test_step, *args, **kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._scope():
-            return super().predict_step(*args, **kwargs)
+        return self._run_step(super().predict_step, *args, **kwargs)
 
-    def _scope(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if self._engine is None else self._engine.scope()
+    def _run_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A step may call the blocks without calling the module, so it counts as the forward pass."""
+        if self._engine is None:
+            return step(*args, **kwargs)
+        with self._engine.scope() as observe:
+            output = step(*args, **kwargs)
+            observe(output)
+            return output

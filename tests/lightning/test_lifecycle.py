@@ -1,0 +1,127 @@
+"""What comes after a fit: another fit, evaluation, or an exception."""
+
+import lightning.pytorch as pl
+import pytest
+import torch
+
+import ts_integrations as ts
+from tests.harness.parity import assert_parity, offloading
+from tests.lightning.scripts import STREAMED, Module, loader, moments, trainer
+from ts_integrations.engine import find_engine
+
+
+def test_fitting_twice_matches_stock(cuda, options):
+    def scenario(offload):
+        module, first = Module(), trainer(offload, options, gradient_clip_val=0.5)
+        first.fit(module, loader(2))
+        first.fit_loop.max_epochs = 2
+        first.fit(module, loader(2))
+        trainer(offload, options).fit(module, loader(2))
+        trainer(False).fit(module, loader(2))
+        return module, module.norms
+
+    _, norms = assert_parity(scenario, atol=2e-4)  # Each new optimizer's first step magnifies rounding.
+    assert len(norms) == 8
+
+
+def test_an_optimizer_that_outlives_its_fit_keeps_its_state_on_the_host(cuda, options):
+    class Keeping(Module):
+        def configure_optimizers(self):
+            return self.kept
+
+        def on_fit_start(self):
+            self.state_devices = {entry["exp_avg"].device.type for entry in self.kept.state.values()}
+
+    def scenario(offload):
+        module = Keeping()
+        module.kept = torch.optim.AdamW(module.parameters(), lr=1e-2)
+        for _ in range(2):
+            trainer(offload, options).fit(module, loader(2))
+        assert module.state_devices == {"cpu" if offload else "cuda"}
+        return module, moments(module.kept)
+
+    assert_parity(scenario)
+
+
+def test_validate_test_and_predict_follow_a_fit(cuda, options):
+    def scenario(offload):
+        module, run = Module(), trainer(offload, options, num_sanity_val_steps=1, val_check_interval=2)
+        run.fit(module, loader(4), loader(1))
+        results = [run.validate(module, loader(2), verbose=False), run.test(module, loader(2), verbose=False)]
+        return module, results, run.predict(module, loader(2))
+
+    assert_parity(scenario)
+
+
+def test_prediction_alone_streams_the_weights(cuda):
+    assert_parity(lambda offload: trainer(offload, STREAMED).predict(Module(), loader(2)), moves=("weights",))
+
+
+def test_the_module_knows_its_device_during_and_after_a_fit(cuda, options):
+    class Watching(Module):
+        def on_train_start(self):
+            self.seen = self.device, ts.memory_report(self)["device_bytes"]["state"]
+
+    module = Watching()
+    trainer(True, options).fit(module, loader(1))
+    assert module.seen == (cuda, 0)
+    assert module.device.type == "cpu"
+
+
+def assert_stock_again(module):
+    assert find_engine(module) is None
+    for param in module.parameters():
+        assert type(param) is torch.nn.Parameter
+        assert param.is_cpu
+        assert param.grad is None or (type(param.grad) is torch.Tensor and param.grad.is_cpu)
+
+
+def test_a_fit_leaves_an_ordinary_module_with_its_last_gradients(cuda, options):
+    def scenario(offload):
+        module = Module()
+        trainer(offload, options).fit(module, loader(2))
+        assert_stock_again(module)
+        return [param.grad for param in module.parameters()]
+
+    assert_parity(scenario)
+
+
+def test_an_exception_leaves_an_ordinary_module_that_fits_again(cuda):
+    class Failing(pl.Callback):
+        def on_before_backward(self, trainer, module, loss):
+            if trainer.global_step == 1:
+                raise KeyError("planted")
+
+    def scenario(offload):
+        module = Module()
+        with pytest.raises(KeyError, match="planted"):
+            trainer(offload, STREAMED, callbacks=Failing()).fit(module, loader(3))
+        assert_stock_again(module)
+        trainer(offload, STREAMED).fit(module, loader(2))
+        return module
+
+    assert_parity(scenario)
+
+
+def test_an_optimizer_that_a_callback_swaps_in_is_offloaded_too(cuda, options):
+    class Swap(pl.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                self.old = trainer.optimizers
+                trainer.optimizers = [torch.optim.Adam(module.parameters(), lr=1e-3)]
+
+    def scenario(offload):
+        module, run = Module(), trainer(offload, options, callbacks=Swap(), max_epochs=2)
+        run.fit(module, loader(2))
+        assert hasattr(run.optimizers[0], "core") == offload
+        return module, module.norms
+
+    assert_parity(scenario)
+
+
+def test_forked_data_loader_workers_run_beside_the_offloaded_state(cuda):
+    data = torch.utils.data.DataLoader(loader(2).dataset, batch_size=4, num_workers=1)
+    run = trainer(True, max_epochs=2)
+    with offloading("gradients"):
+        run.fit(Module(), data)
+    assert run.global_step == 4
