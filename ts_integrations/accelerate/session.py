@@ -12,8 +12,7 @@ from torch.optim import Optimizer
 
 from ts_integrations.accelerate import support
 from ts_integrations.config import OffloadConfig
-from ts_integrations.engine import Engine, find_engine, wrap
-from ts_integrations.offload.optimizer import OffloadedOptimizer
+from ts_integrations.engine import Engine, OffloadedOptimizer, find_engine, wrap
 
 _ALONE = (
     "trainstream: no model was prepared, so only optimizer state and gradients move to host RAM. "
@@ -58,7 +57,15 @@ class Session:
             self._models.append(weakref.ref(engine.model))
         self._pair()
 
+    def evict(self, model: nn.Module) -> None:
+        """Make room for the model that replaces this one."""
+        if (engine := find_engine(model)) is not None and engine in self._live_engines():
+            engine.close(torch.device("cpu"))
+
     def add_optimizer(self, optimizer: Optimizer) -> None:
+        for engine in self._live_engines():
+            if optimizer in engine.offloaders.optimizers and optimizer not in self._optimizers:
+                self._unreported.discard(engine)  # The transformers front door attached it, and said so.
         self._optimizers.add(optimizer)
         self._pair()
         if not isinstance(optimizer, OffloadedOptimizer):

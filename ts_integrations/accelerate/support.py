@@ -54,7 +54,8 @@ def check_model(model: nn.Module) -> None:
         if len(places) > 1:
             raise UnsupportedError(
                 f"device_map has split this model over {', '.join(sorted(places))}, and trainstream places "
-                "the weights itself. Load the model on the CPU, with device_map=None."
+                "the weights itself. Load the model on the CPU, with device_map=None. Where TRL loads it "
+                "by name, pass --optim trainstream_adamw."
             )
 
 

@@ -1,4 +1,4 @@
-"""The two things that a transformers Trainer puts on the device without asking its Accelerator."""
+"""What a transformers Trainer puts on the device without asking its Accelerator."""
 
 import sys
 from collections.abc import Callable
@@ -33,6 +33,10 @@ def _move_model_to_device(
     original: Callable[..., Any], self: Any, model: nn.Module, device: torch.device
 ) -> Any:
     if session := session_of(getattr(self, "accelerator", None)):
+        # The last model from model_init is still alive, and has grown to fill the device.
+        previous = getattr(self, "model_wrapped", None)
+        if previous is not None and self.model_init is not None:
+            session.evict(previous)
         session.add_model(model, device)
     return original(self, model, device)
 

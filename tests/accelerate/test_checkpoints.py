@@ -1,0 +1,84 @@
+"""save_state, load_state and save_model."""
+
+import pytest
+import torch
+from safetensors.torch import load_model
+
+from tests.accelerate.loops import EVERYTHING, accelerator_for, adamw, causal_loss, decay, loader, train
+from tests.harness.models import MiB, llama, reference_llama
+from tests.harness.parity import assert_close, assert_same_bits, offloading, snapshot
+
+
+class Run:
+    def __init__(self, accelerator, model, batches):
+        optimizer = adamw(model)
+        self.accelerator, self.model = accelerator, model
+        self.prepared = accelerator.prepare(model, optimizer, batches, decay(optimizer))
+
+    def epoch(self):
+        return train(self.accelerator, *self.prepared, loss_of=causal_loss), snapshot(self.model)
+
+
+def tiny_run(offload, options=None, seed=0, dtype=torch.float32, **settings):
+    model = llama(seed=seed, tie_word_embeddings=True, attention_dropout=0.1).to(dtype)
+    return Run(accelerator_for(offload, options, gradient_accumulation_steps=2, **settings), model, loader(3))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"options": EVERYTHING},
+        {"options": EVERYTHING, "dtype": torch.bfloat16},
+        {"mixed_precision": "fp16"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("safetensors", [True, False])
+def test_a_resumed_run_has_the_bits_of_the_unbroken_one(safetensors, settings, cuda, tmp_path):
+    unbroken = tiny_run(True, **settings)
+    unbroken.epoch()
+    unbroken.accelerator.save_state(tmp_path, safe_serialization=safetensors)
+    expected = unbroken.epoch()
+
+    resumed = tiny_run(True, seed=1, **settings)
+    resumed.accelerator.load_state(tmp_path)
+    with offloading("gradients"):
+        assert_same_bits(resumed.epoch(), expected)
+
+
+@pytest.mark.parametrize("saver_offloads", [False, True])
+def test_checkpoints_pass_between_stock_and_offloaded_runs(saver_offloads, cuda, tmp_path):
+    saver = tiny_run(saver_offloads, EVERYTHING)
+    saver.epoch()
+    saver.accelerator.save_state(tmp_path)
+    expected = saver.epoch()
+
+    resumed = tiny_run(not saver_offloads, EVERYTHING, seed=1)
+    resumed.accelerator.load_state(tmp_path)
+    assert_close(resumed.epoch(), expected)
+
+
+def test_save_model_writes_streamed_weights_that_load_strictly(cuda, tmp_path):
+    run = tiny_run(True, EVERYTHING, mixed_precision="bf16")
+    _, expected = run.epoch()
+    run.accelerator.save_model(run.accelerator.unwrap_model(run.model, keep_fp32_wrapper=False), tmp_path)
+    plain = llama(seed=1, tie_word_embeddings=True)
+    load_model(plain, tmp_path / "model.safetensors", strict=True)
+    assert_same_bits(plain, expected)
+
+
+def test_a_model_four_times_the_device_trains_saves_and_resumes(device_limit, tmp_path):
+    def start():
+        device_limit(32 * MiB)
+        return Run(accelerator_for(True), reference_llama(32), loader(1, (1, 32), 1024))
+
+    unbroken = start()
+    unbroken.epoch()
+    unbroken.accelerator.save_state(tmp_path)
+    expected = unbroken.epoch()
+    del unbroken
+
+    resumed = start()
+    resumed.accelerator.load_state(tmp_path, map_location="on_device")  # The default with several GPUs.
+    assert_same_bits(resumed.epoch(), expected)

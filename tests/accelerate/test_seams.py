@@ -1,0 +1,56 @@
+"""These fail when Accelerate or transformers moves something that the front door patches."""
+
+import importlib.metadata
+import types
+
+import accelerate.accelerator
+import pytest
+import transformers.trainer
+from accelerate import Accelerator
+from accelerate.commands.config import config_args
+
+import ts_integrations as ts
+from ts_integrations import seams
+from ts_integrations.accelerate import TrainStreamPlugin, launcher, trainer
+from ts_integrations.accelerate import accelerator as patches
+
+
+def names_the_versions(distribution):
+    return f"{distribution} {importlib.metadata.version(distribution)} .*{seams.SUPPORTED[distribution]}"
+
+
+@pytest.mark.parametrize(
+    ("module", "door"),
+    [(accelerate.accelerator, patches), (config_args, launcher), (transformers.trainer, trainer)],
+)
+def test_every_seam_is_where_it_was(module, door):
+    assert seams.missing(module, door.SEAMS) == []
+
+
+@pytest.mark.parametrize(
+    ("distribution", "owner", "name"),
+    [
+        ("accelerate", Accelerator, "prepare_optimizer"),
+        ("transformers", transformers.trainer.Trainer, "_move_model_to_device"),
+    ],
+)
+def test_a_moved_seam_matters_only_to_someone_who_asks(distribution, owner, name, monkeypatch):
+    monkeypatch.delattr(owner, name)
+    Accelerator(cpu=True)
+    with pytest.raises(ts.UnsupportedError, match=f"{name}.*{names_the_versions(distribution)}"):
+        Accelerator(cpu=True, trainstream_plugin=TrainStreamPlugin())
+
+
+def test_a_moved_launcher_seam_matters_only_to_a_file_with_the_block():
+    def load_config_from_file(keys):
+        if keys:
+            raise ValueError(f"The config file had unknown keys ({keys})")
+        return "loaded"
+
+    future = types.SimpleNamespace(load_config_from_file=load_config_from_file)
+    launcher.register(future)
+    assert future.load_config_from_file([]) == "loaded"
+    with pytest.raises(ValueError, match="unknown keys"):
+        future.load_config_from_file(["other"])
+    with pytest.raises(ts.UnsupportedError, match=names_the_versions("accelerate")):
+        future.load_config_from_file(["trainstream_config"])
