@@ -62,13 +62,19 @@ def _notify(callback: "Callback", module: "ModuleType") -> None:
     try:
         callback(module)
     except Exception as error:  # Someone else's import must succeed whatever is wrong with ours.
-        import warnings
-
-        warnings.warn(
+        _warn(
             f"trainstream could not register with {module.__name__} ({error!r}), so its names will be "
-            "unknown there. Reinstall ts-integrations, or set TRAINSTREAM_AUTOLOAD=0 to silence this.",
-            stacklevel=2,
+            "unknown there. Reinstall ts-integrations, or set TRAINSTREAM_AUTOLOAD=0 to silence this."
         )
+
+
+def _warn(message: str) -> None:
+    import warnings
+
+    try:
+        warnings.warn(message, stacklevel=2)
+    except UserWarning:  # Under `python -W error`.
+        sys.stderr.write(message + "\n")
 
 
 class _Finder:
