@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from accelerate.state import AcceleratorState, GradientState
 
@@ -10,7 +12,9 @@ def _isolated(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # transformers 4 sets it, for good.
+    environment = dict(os.environ)
     yield
+    os.environ.clear()  # TrainingArguments leaves its precision and compiler settings here.
+    os.environ.update(environment)
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()

@@ -71,4 +71,4 @@ def run_python(*arguments, **environment):
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "The CUDA simulator reported" not in result.stderr
-    return result.stdout
+    return result.stdout + result.stderr

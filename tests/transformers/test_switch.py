@@ -10,15 +10,14 @@ from transformers import HfArgumentParser, Trainer, TrainingArguments
 import ts_integrations as ts
 from tests.harness.models import llama
 from tests.harness.parity import assert_parity, assert_same_bits
-from tests.transformers.scenarios import ALL_MOVES, arguments, both_placements, build, fit
+from tests.transformers.scenarios import ALL_MOVES, EVERYTHING, arguments, build, fit
 from ts_integrations.engine import find_engine
 from ts_integrations.transformers import TrainStreamCallback
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
 
-@both_placements
-@pytest.mark.parametrize("max_grad_norm", [0.01, 0.0])
+@pytest.mark.parametrize(("options", "max_grad_norm"), [("", 0.01), (EVERYTHING, 0.01), ("", 0.0)])
 def test_the_flag_matches_stock_with_clipping_a_schedule_and_a_short_last_window(options, max_grad_norm):
     def scenario(offload):
         schedule = {"lr_scheduler_type": "cosine", "warmup_steps": 2, "num_train_epochs": 2}
@@ -129,7 +128,7 @@ def test_one_line_says_what_lives_where_however_often_the_trainer_runs(capsys):
     trainer = build(True)
     trainer.train()
     trainer.train()
-    assert capsys.readouterr().out.count("trainstream on cuda:0: optimizer state of") == 1
+    assert capsys.readouterr().err.count("trainstream on cuda:0: optimizer state of") == 1
 
 
 def test_a_trainer_that_has_not_asked_is_stock_even_after_one_that_has():

@@ -3,6 +3,7 @@
 Every model and optimizer passes through it, however a subclass of Trainer has built them.
 """
 
+import sys
 import weakref
 from typing import Any
 
@@ -12,21 +13,24 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.optim import Optimizer
 
+from ts_integrations import seams
 from ts_integrations.config import OffloadConfig
 from ts_integrations.engine import Engine, find_engine, wrap
 from ts_integrations.errors import UnsupportedError
 from ts_integrations.transformers import refusals
 
-SEAMS = {
+_SEAMS = {
     "prepare_model": ["model", "device_placement", "evaluation_mode"],
     "prepare_optimizer": ["optimizer", "device_placement"],
     "backward": ["loss"],
 }
+MOVED = [f"Accelerator.{seam}" for seam in seams.missing(Accelerator, _SEAMS)]
 
 
 class OffloadingAccelerator(Accelerator):  # type: ignore[misc]
     _offload_config: OffloadConfig
     _offloaded: weakref.WeakSet[nn.Module]
+    _trained: weakref.WeakSet[nn.Module]
 
     @classmethod
     def adopt(cls, accelerator: Accelerator, config: OffloadConfig) -> "OffloadingAccelerator":
@@ -34,7 +38,7 @@ class OffloadingAccelerator(Accelerator):  # type: ignore[misc]
         if not isinstance(accelerator, cls):
             stock = type(accelerator)
             accelerator.__class__ = cls if stock is Accelerator else type(stock.__name__, (cls, stock), {})
-            accelerator._offloaded = weakref.WeakSet()
+            accelerator._offloaded, accelerator._trained = weakref.WeakSet(), weakref.WeakSet()
         assert isinstance(accelerator, cls)
         accelerator._offload_config = config
         return accelerator
@@ -47,17 +51,19 @@ class OffloadingAccelerator(Accelerator):  # type: ignore[misc]
         refusals.check_placement(model, self.device)
         wrap(model, **options)
         self._offloaded.add(model)
+        if trains:
+            self._trained.add(model)
 
-    def evict(self, model: nn.Module) -> None:
-        """Make room for the model that replaces this one."""
-        if model in self._offloaded and (engine := find_engine(model)) is not None:
-            self._offloaded.remove(model)
-            engine.close(torch.device("cpu"))
+    def make_room_for(self, model: nn.Module) -> None:
+        """Move the models that this one replaces to the CPU. They may have been given the whole device."""
+        for other in self._trained:
+            if other is not model and (engine := find_engine(other)) is not None:
+                engine.close(torch.device("cpu"))
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
-        if model not in self._offloaded or find_engine(model) is None:
+        if device_placement is not False and (model not in self._offloaded or find_engine(model) is None):
             self.place(model, trains=not evaluation_mode)
         return super().prepare_model(model, device_placement=False, evaluation_mode=evaluation_mode)
 
@@ -70,7 +76,7 @@ class OffloadingAccelerator(Accelerator):  # type: ignore[misc]
             wrap(engine.model, raw)
             optimizer = raw  # An older wrapper would go on calling the stock step.
             if self.is_main_process:
-                self.print(engine.summary(), flush=True)  # transformers hides its log below warnings.
+                sys.stderr.write(engine.summary() + "\n")  # transformers hides its log below warnings.
         # With placement on, Accelerate would carry the whole state to the device.
         return super().prepare_optimizer(optimizer, device_placement=False)
 
@@ -89,5 +95,5 @@ class OffloadingAccelerator(Accelerator):  # type: ignore[misc]
                 return engine
         raise UnsupportedError(
             "The optimizer holds none of the model's parameters, so training would change nothing. "
-            "Build it from the model that the Trainer was given, and check that some parameters are not frozen."
+            "Build it from the model that the Trainer was given, and unfreeze some parameters."
         )

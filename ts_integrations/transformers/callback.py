@@ -27,5 +27,5 @@ class TrainStreamCallback(TrainerCallback):
         if engine is None or not engine.offloaders.optimizers:
             raise UnsupportedError(
                 "Training has begun and nothing is offloaded, because this trainer does not prepare its "
-                "optimizer with its Accelerator. Call ts.wrap(model, optimizer) where it builds the optimizer."
+                "optimizer with its Accelerator. Call ts.wrap(model, optimizer) where it builds one."
             )

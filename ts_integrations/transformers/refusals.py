@@ -23,11 +23,16 @@ def check_accelerator(accelerator: Any, args: Any, config: OffloadConfig) -> Non
         _refuse_strategy(accelerator.distributed_type.value, "Launch with distributed_type NO or MULTI_GPU")
     if parallelism is not None and parallelism.total_size > parallelism.dp_replicate_size:
         _refuse_strategy("a parallelism_config that splits the model", "Remove it")
+    if accelerator.mixed_precision == "fp8":
+        raise UnsupportedError(
+            "fp8 replaces layers with ones that keep their own copies of the weights, which trainstream "
+            "cannot follow. Use bf16."
+        )
     if args.n_gpu > 1:
         raise UnsupportedError(
-            f"This process sees {args.n_gpu} GPUs, so Trainer would use DataParallel, which copies the weights "
-            "to every GPU in each step and cannot be offloaded. Start one process for each GPU with torchrun, "
-            "or choose one GPU with CUDA_VISIBLE_DEVICES."
+            f"This process sees {args.n_gpu} GPUs, so Trainer would use DataParallel, which copies the "
+            "weights to every GPU in each step and cannot be offloaded. Start one process for each GPU with "
+            "torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES."
         )
     if device.type not in ("cuda", "cpu"):
         raise UnsupportedError(

@@ -71,7 +71,8 @@ def _train(stock: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     config = requested(trainer.args, trainer.callback_handler.callbacks)
     if config is not None and config != vars(trainer).get(_CONFIG):
         vars(trainer)[_CONFIG] = config
-        _accelerator(trainer).place(trainer.model)
+        if trainer.model_init is None:  # Otherwise a new model is about to be placed.
+            _accelerator(trainer).place(trainer.model)
     return stock(trainer, *args, **kwargs)
 
 
@@ -80,9 +81,8 @@ def _move_model(stock: Method, trainer: Any, model: nn.Module, device: torch.dev
         stock(trainer, model, device)
         return
     accelerator = _accelerator(trainer)
-    previous = getattr(trainer, "model_wrapped", None)
-    if trainer.model_init is not None and previous is not None:
-        accelerator.evict(accelerator.unwrap_model(previous, keep_torch_compile=False))
+    if trainer.model_init is not None:
+        accelerator.make_room_for(model)
     accelerator.place(model)
 
 
@@ -117,6 +117,6 @@ def _accelerator(trainer: Any) -> "OffloadingAccelerator":
     from ts_integrations.transformers import accelerator
 
     config = vars(trainer)[_CONFIG]
-    seams.require("accelerate", seams.missing(accelerator.Accelerator, accelerator.SEAMS))
+    seams.require("accelerate", accelerator.MOVED)
     refusals.check_accelerator(trainer.accelerator, trainer.args, config)
     return accelerator.OffloadingAccelerator.adopt(trainer.accelerator, config)

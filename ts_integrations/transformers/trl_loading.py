@@ -25,7 +25,7 @@ def watch_subclasses(trainer_class: Any) -> None:
 
     def on_subclass(cls: type, /, **kwargs: Any) -> None:
         if inherited is None:
-            super(trainer_class, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+            super(trainer_class, cls).__init_subclass__(**kwargs)
         else:
             inherited.__get__(None, cls)(**kwargs)
         _patch(cls)

@@ -1,0 +1,72 @@
+"""What cannot work is refused when the Trainer is built, with the alternative."""
+
+import pytest
+import torch
+from accelerate import Accelerator, DistributedType
+from transformers import AutoModelForCausalLM, Trainer
+
+import ts_integrations as ts
+from tests.harness.models import llama
+from tests.harness.parity import assert_same_bits
+from tests.transformers.scenarios import arguments, build
+from ts_integrations.transformers import TrainStreamCallback
+
+pytestmark = pytest.mark.usefixtures("cuda")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("deepspeed", "zero3.json", "DeepSpeed.*Remove --deepspeed"),
+        ("fsdp", True, "FSDP.*Remove --fsdp"),
+        ("_n_gpu", 2, "DataParallel.*torchrun"),
+    ],
+)
+def test_another_way_of_spreading_the_model_is_refused(name, value, message):
+    args, model = arguments(True), llama()
+    setattr(args, name, value)  # The constructor would want DeepSpeed, or several GPUs.
+    with pytest.raises(ts.UnsupportedError, match=message):
+        Trainer(model, args)
+    assert model.device.type == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("distributed_type", DistributedType.FSDP, "FSDP.*MULTI_GPU"),
+        ("mixed_precision", "fp8", "Use bf16"),
+        ("device", torch.device("mps"), "CUDA devices and the CPU"),
+    ],
+)
+def test_what_the_launcher_has_chosen_is_checked_too(monkeypatch, name, value, message):
+    monkeypatch.setattr(Accelerator, name, value)
+    with pytest.raises(ts.UnsupportedError, match=message):
+        build(True)
+
+
+def test_a_model_that_device_map_has_split_is_refused():
+    llama().save_pretrained("model")
+    model = AutoModelForCausalLM.from_pretrained("model", device_map={"model": 0, "lm_head": "cpu"})
+    with pytest.raises(ts.UnsupportedError, match=r"placed on 0, cpu.*without device_map"):
+        build(True, model=model)
+
+
+def test_an_unsupported_optimizer_is_refused_before_any_weight_changes():
+    model = llama()
+    trainer = build(True, model=model, trainer={"optimizers": (torch.optim.LBFGS(model.parameters()), None)})
+    with pytest.raises(ts.UnsupportedError, match="LBFGS"):
+        trainer.train()
+    assert_same_bits(model, llama())
+
+
+def test_an_optimizer_of_another_model_is_refused():
+    trainer = build(True, trainer={"optimizers": (torch.optim.AdamW(llama().parameters()), None)})
+    with pytest.raises(ts.UnsupportedError, match="none of the model's parameters"):
+        trainer.train()
+
+
+def test_the_callback_does_not_let_a_trainer_that_bypasses_it_train_unoffloaded():
+    trainer = build(False)
+    trainer.add_callback(TrainStreamCallback())
+    with pytest.raises(ts.UnsupportedError, match="nothing is offloaded"):
+        Trainer.train.__wrapped__(trainer)
