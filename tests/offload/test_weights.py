@@ -88,12 +88,17 @@ def test_a_teacher_streams_with_no_optimizer_and_generates(cuda, device_limit):
         assert_same_bits(model.generate(prompt, max_new_tokens=4, do_sample=False, use_cache=True), expected)
 
 
-def test_a_cpu_copy_of_the_state_dict_is_a_snapshot_as_in_stock(cuda):
+def test_a_cpu_copy_or_a_deep_copy_of_the_state_dict_is_a_snapshot_as_in_stock(cuda):
     model, optimizer = loops.build(True, cuda, weights=True)
     best, expected = {name: value.cpu() for name, value in model.state_dict().items()}, snapshot(model)
+    before = torch.cuda.memory_allocated()
+    copied = copy.deepcopy(model.blocks.state_dict())
+    assert torch.cuda.memory_allocated() - before < model.blocks[0].up.weight.nbytes
     loops.train(model, optimizer)
     optimizer.synchronize()
     assert_same_bits(best, expected)
+    model.blocks.load_state_dict(copied)
+    assert_same_bits(model.blocks[1].up.weight, expected["blocks.1.up.weight"])
 
 
 def test_a_tied_model_saves_whole_and_loads_without_the_package(cuda, tmp_path):

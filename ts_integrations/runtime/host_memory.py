@@ -72,6 +72,7 @@ def round_up(nbytes: int, multiple: int) -> int:
 class _Region(mmap.mmap):
     """A mapping that lives as long as the tensors on it, and is unpinned before it is unmapped."""
 
+    _is_exiting = staticmethod(sys.is_finalizing)  # Module globals are gone by then.
     pid = 0
     _registration: tuple[Link, Purpose, int] | None = None
     _was_refused = False
@@ -98,7 +99,7 @@ class _Region(mmap.mmap):
 
     def __del__(self) -> None:
         global _refused
-        if sys.is_finalizing():
+        if self._is_exiting():
             return
         if self.pid != os.getpid():
             # A forked child never had these pages, and may have mapped something else at their address.

@@ -31,6 +31,8 @@ class Copy(NamedTuple):
 class Arrival:
     """A device tensor on its way up, with the fence that says when it is there."""
 
+    _is_exiting = staticmethod(sys.is_finalizing)  # Module globals are gone by then.
+
     def __init__(self, tensor: torch.Tensor, fence: Fence, owner: torch.cuda.Stream) -> None:
         self._tensor, self.fence = tensor, fence
         self._owner, self._ordered = owner, False
@@ -47,7 +49,7 @@ class Arrival:
         return self._tensor
 
     def __del__(self) -> None:
-        if not self._ordered and not sys.is_finalizing():
+        if not self._ordered and not self._is_exiting():
             self.fence.order(self._owner)  # The upload must not land in the block's next tensor.
 
 

@@ -27,6 +27,8 @@ class Departures:
     never waits.
     """
 
+    _is_exiting = staticmethod(sys.is_finalizing)  # Module globals are gone by then.
+
     def __init__(self) -> None:
         self.nbytes = 0
         self._queue: collections.deque[_Departure] = collections.deque()
@@ -48,7 +50,7 @@ class Departures:
         self.nbytes -= source.nbytes
 
     def __del__(self) -> None:
-        if not sys.is_finalizing():
+        if not self._is_exiting():
             self.drain()
 
 

@@ -70,6 +70,7 @@ class NativeCore(Core):
     def detach(self) -> None:
         super().detach()
         self._overlap.close()
+        self._state.leave_device()
 
     def update(self, optimizer: Optimizer) -> None:
         groups = optimizer.param_groups

@@ -95,6 +95,11 @@ class HostState:
         self.entries = entries
         self._slots.clear()
 
+    def leave_device(self) -> None:
+        """Drop what serves only weights on the device. The next step makes it again if need be."""
+        for slot in self._slots.values():
+            slot.locate(None)
+
     def bind(self, params: Sequence[torch.Tensor]) -> list[Slot]:
         """These parameters' slots. Nothing changes if one of them is refused."""
         slots, entries = self._slots, self.entries

@@ -1,5 +1,6 @@
 """A streamed weight's parameter, which keeps its identity, hooks and gradient while its value is away."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ def layout_of(param: torch.Tensor) -> Layout:
 def stream(param: nn.Parameter, value: torch.Tensor, device: torch.device) -> None:
     """Move `value` to the host as the parameter's weight, and make the parameter appear to be on `device`."""
     pending.settle(param)
+    _hide_from_compiler()
     home = WeightHome(value.materialize() if isinstance(value, StandIn) else value, device)
     with torch.inference_mode(False):
         # Code that bypasses Python finds NaN here, never stale or freed memory.
@@ -70,6 +72,14 @@ class _Attach(torch.autograd.Function):
         return grad, None
 
 
+@functools.cache
+def _hide_from_compiler() -> None:
+    """Compiled code would read the placeholder. This makes it break its graph at the read instead."""
+    import torch._dynamo
+
+    torch._dynamo.config.nontraceable_tensor_subclasses.add(StreamedParameter)
+
+
 def _become(param: nn.Parameter, kind: type[nn.Parameter], data: torch.Tensor) -> None:
     param.__class__ = nn.Parameter
     param.data = data
@@ -96,6 +106,10 @@ class WeightStandIn(StandIn):
 
     def __reduce_ex__(self, protocol: object) -> Any:
         return self.on_host().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
+        """A copy of the model's ``state_dict`` need not fit the device either."""
+        return WeightStandIn(WeightHome(self.on_host(), self.device))
 
     def on_host(self) -> torch.Tensor:
         """This view of the host memory itself."""
@@ -128,6 +142,7 @@ class StreamedParameter(nn.Parameter):
     """
 
     @classmethod
+    @torch._disable_dynamo  # type: ignore[misc]
     def __torch_function__(  # type: ignore[override]
         cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
