@@ -225,6 +225,14 @@ def test_a_block_may_change_its_own_weight_in_forward(cuda):
     assert_parity(scenario)
 
 
+def test_pointing_a_real_tensor_at_an_absent_weight_gives_an_error_and_no_garbage(cuda):
+    model, _ = loops.build(True, cuda, weights=True)
+    other = torch.zeros(128, 32, device=cuda)
+    with pytest.raises(ts.UnsupportedError, match=r"Assign a .clone\(\)"):
+        other.data = model.blocks[0].up.weight.data
+    assert other.sum() == 0
+
+
 def test_a_weight_that_two_blocks_share_stays_on_the_device(cuda):
     def scenario(offload):
         model = models.net()

@@ -107,9 +107,14 @@ class ProcessGroup(dist.ProcessGroup):
     gather = _out_of_place("gather")
     scatter = _out_of_place("scatter")
     reduce_scatter = _out_of_place("reduce_scatter")
-    all_gather_single = _allgather_base = _out_of_place("_allgather_base")
     reduce_scatter_single = _reduce_scatter_base = _out_of_place("_reduce_scatter_base")
     all_to_all_single = alltoall_base = _out_of_place("alltoall_base")
+
+    def all_gather_single(self, output, tensor, *args, **kwargs):
+        flat = [output.view(-1), tensor.view(-1)]  # NCCL compares only the sizes, and gloo the shapes too.
+        return self._run("_allgather_base", [*flat, *args], kwargs, reads=tensor, writes=output)
+
+    _allgather_base = all_gather_single
 
     def barrier(self, opts=None):
         self._gloo.barrier().wait()

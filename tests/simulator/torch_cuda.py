@@ -95,6 +95,7 @@ class DeviceProperties:
 
 def install(devices: int) -> None:
     vars(torch._C).update({f"_cuda_{name}": binding for name, binding in _bindings(devices).items()})
+    vars(torch._C).update(_nccl_version=lambda: 2 << 32 | 27 << 16, _nccl_version_suffix=lambda: b"")
     vars(torch.cuda.streams).update(Stream=Stream, Event=Event)
     vars(torch.cuda).update(
         Stream=Stream,

@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -86,8 +86,7 @@ def device(value: object) -> torch.device:
 
 
 def blocks(value: object) -> Blocks:
-    is_list = isinstance(value, Iterable) and not isinstance(value, str)
-    items = list(value) if is_list else [value]  # type: ignore[call-overload]
+    items: list[Any] = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if items and all(isinstance(item, nn.Module) for item in items):
         return tuple(items)
     names = [item.__name__ if isinstance(item, type) else item for item in items]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
@@ -61,7 +62,7 @@ class Meter:
     def _observe(self, output: object, allowance: Callable[[torch.Tensor], int]) -> None:
         tensors = [leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, torch.Tensor)]
         self._guessed = max(self._guessed, self._sample() + max(map(allowance, tensors), default=0))
-        nodes = [tensor.grad_fn for tensor in tensors]
+        nodes: list[Any] = [tensor.grad_fn for tensor in tensors]
         while nodes:
             node = nodes.pop()
             # A leaf's node outlives the graph, and would keep the hook.

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ts_integrations.offload import saved_tensors
+from ts_integrations.offload import compiler, saved_tensors
 from ts_integrations.offload.blocks import ancestors
 
 Observer = Callable[[Any], None]
@@ -73,7 +73,7 @@ class _Call:
     def __init__(self, module: nn.Module, index: int | None, owner: BlockCalls) -> None:
         self._module, self._index = module, index
         self._owner: BlockCalls | None = owner
-        self._inner = module._call_impl
+        self._inner: Callable[..., Any] = module._call_impl
         vars(module)["_call_impl"] = self
 
     def remove(self) -> None:
@@ -122,6 +122,6 @@ def _graph_breaking_call() -> type[_Call]:
     return GraphBreakingCall
 
 
-@torch._disable_dynamo  # type: ignore[misc]
+@compiler.eager
 def _eagerly(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)

@@ -71,7 +71,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def storage_key(tensor: torch.Tensor) -> int:
     """Equal for tensors that share a storage, for as long as that storage lives."""
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def is_aliased(tensor: torch.Tensor) -> bool:

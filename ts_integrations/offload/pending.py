@@ -76,11 +76,11 @@ class _Guarded:
         return self._settle().__reduce_ex__(protocol)
 
 
-class PendingParameter(_Guarded, nn.Parameter):  # type: ignore[misc]
+class PendingParameter(_Guarded, nn.Parameter):
     """A parameter whose new value is on its way."""
 
 
-class PendingGradient(_Guarded, torch.Tensor):  # type: ignore[misc]
+class PendingGradient(_Guarded, torch.Tensor):
     """A CPU gradient that the update is reading in place."""
 
 

@@ -5,13 +5,14 @@ and passes the rest outwards, to other packages' hooks too.
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from ts_integrations.offload import compiler
 from ts_integrations.offload.layout import Geometry
 
 Saved = Callable[[], torch.Tensor]
@@ -20,17 +21,18 @@ Pack = Callable[[torch.Tensor], Saved]
 Handler = Callable[[torch.Tensor, Pack], Saved]
 
 
-class _Chain(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Chain:
     pack: Pack
     handlers: tuple[Handler, ...]
     ends_in_foreign_hooks: bool
 
-    @torch._disable_dynamo  # type: ignore[misc]
+    @compiler.eager
     def __call__(self, tensor: torch.Tensor) -> Saved:
         return self.pack(tensor)
 
 
-@torch._disable_dynamo  # type: ignore[misc]
+@compiler.eager
 def _unpack(saved: Saved) -> torch.Tensor:
     return saved()
 
@@ -52,8 +54,8 @@ def intercept(handler: Handler, *, beside_foreign_hooks: bool = True) -> Iterato
 
 
 def _current_chain() -> _Chain | None:
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # torch.func forbids hooks.
-        return None
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+        return None  # torch.func forbids hooks.
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     if hooks is None:
         return _Chain(_keep, (), False)

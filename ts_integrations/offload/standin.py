@@ -1,5 +1,6 @@
 """A tensor that looks as if it were on the device while its value is on the host."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, Self
 
@@ -48,6 +49,7 @@ class StandIn(torch.Tensor):
         self = torch.Tensor._make_wrapper_subclass(
             cls, shape, strides, offset, dtype=dtype, device=backing.device
         )
+        _refuse_as_data()
         self.backing, self.geometry = backing, None if geometry == whole else geometry
         return self
 
@@ -88,7 +90,7 @@ class StandIn(torch.Tensor):
     def tolist(self) -> Any:
         return self.materialize().tolist()
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.materialize())
 
     def __format__(self, format_spec: str) -> str:
@@ -98,7 +100,26 @@ class StandIn(torch.Tensor):
         return self.materialize()
 
     def __reduce_ex__(self, protocol: object) -> Any:
-        return self.materialize().cpu().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self.materialize().cpu().__reduce_ex__(protocol)
+
+
+@functools.cache
+def _refuse_as_data() -> torch.library.Library:
+    """``tensor.data = standin`` would give `tensor` a null pointer. Only this op sees that assignment."""
+
+    def check(target: torch.Tensor, value: torch.Tensor) -> Any:
+        if isinstance(value, StandIn) and not isinstance(target, StandIn):
+            raise UnsupportedError(
+                "An offloaded weight or gradient has no device memory for another tensor's .data to "
+                "share. Assign a .clone() of it."
+            )
+        return aten._has_compatible_shallow_copy_type.default.decompose(target, value)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(
+        "_has_compatible_shallow_copy_type", check, "PythonTLSSnapshot"
+    )  # Reached by subclasses only.
+    return library
 
 
 def _run_view(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

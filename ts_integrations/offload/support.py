@@ -52,8 +52,8 @@ def check_parameter(param: torch.Tensor, name: str | None = None) -> None:
         _refuse(param, name, f"is a view with gaps or overlaps (strides {param.stride()})", remedy)
 
 
-def check_gradient(param: torch.Tensor, grad: torch.Tensor) -> None:
-    if grad.layout != torch.strided:
+def check_gradient(param: torch.Tensor, grad: torch.Tensor | None) -> None:
+    if grad is not None and grad.layout != torch.strided:
         _refuse(param, None, "has a sparse gradient, and the update needs a dense one", _SPARSE_REMEDY)
 
 

@@ -1,5 +1,6 @@
 """One gradient's value, from its first micro-batch until nothing refers to it."""
 
+import dataclasses
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -180,7 +181,8 @@ class HostGradient:
         return future
 
 
-class _AddPiece(NamedTuple):
+@dataclasses.dataclass
+class _AddPiece:
     addend: Array
     landed: Fence
     start: int

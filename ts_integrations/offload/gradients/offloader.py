@@ -137,8 +137,8 @@ class _Tap:
         _hooked[id(self.param)] = self
         with support.hookable(self.param):
             self._handles = [
-                self.param.register_hook(self._before_accumulation),  # type: ignore[no-untyped-call]
-                self.param.register_post_accumulate_grad_hook(self._after_accumulation),  # type: ignore[no-untyped-call]
+                self.param.register_hook(self._before_accumulation),
+                self.param.register_post_accumulate_grad_hook(self._after_accumulation),
             ]
         grad = self.param.grad
         if grad is not None and _can_leave(grad) and grad.untyped_storage().nbytes() == grad.nbytes:

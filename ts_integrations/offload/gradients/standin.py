@@ -38,7 +38,7 @@ class GradientStandIn(StandIn):
                 return result
         return super().__torch_dispatch__(func, types, args, kwargs)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
@@ -57,7 +57,7 @@ class GradientStandIn(StandIn):
 
 
 # Clipping takes the `_foreach_` route only for listed types.
-_foreach_supported_types.append(GradientStandIn)
+_foreach_supported_types.append(GradientStandIn)  # type: ignore[arg-type]
 
 
 def _refuse(what: str) -> NoReturn:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import ConfigError
+from ts_integrations.offload import compiler
 from ts_integrations.offload.optimizer import checkpoint
 from ts_integrations.offload.optimizer.core import Core
 from ts_integrations.offload.optimizer.kinds import is_adam
@@ -49,10 +50,9 @@ class OffloadedOptimizer(Optimizer):
         weakref.finalize(self, core.gradients.remove).atexit = False
 
     @property
-    def state(self) -> collections.defaultdict[Any, Any]:  # type: ignore[override]
+    def state(self) -> collections.defaultdict[Any, Any]:
         """As in stock, but in host memory. Reading it waits for the update under way."""
-        core = getattr(self, "core", None)
-        return vars(self)["state"] if core is None else core.entries
+        return self.core.entries if hasattr(self, "core") else _as_state(vars(self)["state"])
 
     @state.setter
     def state(self, entries: Mapping[Any, Any]) -> None:
@@ -61,7 +61,7 @@ class OffloadedOptimizer(Optimizer):
         else:
             vars(self)["state"] = entries
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Queue the update. With ``overlap``, each weight's next use waits for that weight alone."""
         loss = None
         if closure is not None:
@@ -105,7 +105,7 @@ def _as_state(entries: Mapping[Any, Any]) -> collections.defaultdict[Any, Any]:
     return entries if isinstance(entries, collections.defaultdict) else collections.defaultdict(dict, entries)
 
 
-@torch._disable_dynamo  # type: ignore[misc]
+@compiler.eager
 def _update(optimizer: OffloadedOptimizer) -> None:
     core = optimizer.core
     for notify in core.before_update.values():

@@ -8,6 +8,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch.optim import AdamW, Optimizer
 
 from ts_integrations.errors import CheckpointError
@@ -28,7 +29,8 @@ def load(optimizer: Optimizer, core: Core, state_dict: dict[str, Any]) -> None:
         state_dict = pre_hook(optimizer, state_dict) or state_dict
     saved_groups = _saved_groups(optimizer, state_dict)
 
-    params, groups = {}, []
+    params: dict[object, torch.Tensor] = {}
+    groups = []
     for own, saved in zip(optimizer.param_groups, saved_groups, strict=True):
         params.update(zip(saved["params"], own["params"], strict=True))
         groups.append({**own, **saved, **{key: own[key] for key in _OWN_KEYS if key in own}})

@@ -36,7 +36,7 @@ def convert(optimizer: Optimizer, config: OffloadConfig) -> OffloadedOptimizer:
         if optimizer.core.config != config or optimizer.core.is_detached:
             optimizer.configure(config)
         return optimizer
-    stock = type(optimizer)
+    stock: type = type(optimizer)
     _become(optimizer, _offloaded_class(stock))
     assert isinstance(optimizer, OffloadedOptimizer)
     try:
@@ -77,7 +77,7 @@ def _stock_entry(param: torch.Tensor, entry: Entry, group: Group) -> Entry:
 
 
 @functools.cache
-def _offloaded_class(stock: type[Optimizer]) -> type[OffloadedOptimizer]:
+def _offloaded_class(stock: type) -> type[OffloadedOptimizer]:
     if stock is torch.optim.AdamW:
         return OffloadAdamW
 
@@ -88,7 +88,7 @@ def _offloaded_class(stock: type[Optimizer]) -> type[OffloadedOptimizer]:
     return type(f"Offload{stock.__name__}", (OffloadedOptimizer, stock), namespace)
 
 
-def _new_offloaded(stock: type[Optimizer]) -> OffloadedOptimizer:
+def _new_offloaded(stock: type) -> OffloadedOptimizer:
     return object.__new__(_offloaded_class(stock))
 
 

@@ -7,7 +7,6 @@ same, and it is trusted once a read has been seen before its next gradient.
 """
 
 import math
-import sys
 import weakref
 from collections.abc import Iterable
 
@@ -16,7 +15,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ts_integrations.errors import TrainStreamError
-from ts_integrations.offload import pending, support
+from ts_integrations.offload import compiler, pending, support
 from ts_integrations.offload.layout import is_aliased
 from ts_integrations.offload.pending import PendingUpdate
 from ts_integrations.offload.weights import home_of
@@ -59,7 +58,7 @@ class Overlap:
         """The ids of those whose every use can be guarded. Ask before making any alias of them."""
         if not self._enabled:
             return set()
-        has_compiled = _has_compiled_code()
+        has_compiled = compiler.has_compiled_code()  # It never looks at a parameter's class again.
         return {id(param) for param in params if self._can_guard(param, has_compiled)}
 
     def begin(self, param: torch.Tensor, update: PendingUpdate, is_deferrable: bool) -> bool:
@@ -114,31 +113,18 @@ class Overlap:
         if id(param) not in self._watches:
             self._watches[id(param)] = watch = _Watch()
             with support.hookable(param):
-                watch.handle = param.register_hook(watch)  # type: ignore[no-untyped-call]
+                watch.handle = param.register_hook(watch)
         return self._watches[id(param)]
 
     def _guard(self, tensor: torch.Tensor, update: PendingUpdate) -> None:
         if not self._guarded:
-            _finish_before_compiling(self)
+            _guarding.add(self)
+            compiler.before_compiling(_finish_all)
         pending.guard(tensor, update)
         self._guarded.append(weakref.ref(tensor))
 
 
 _guarding: weakref.WeakSet[Overlap] = weakref.WeakSet()
-
-
-def _has_compiled_code() -> bool:
-    """Compiled code does not look at a parameter's class again, wherever in the process it is."""
-    frames = sys.modules.get("torch._dynamo.convert_frame")
-    return frames is not None and frames.FRAME_COUNTER > 0
-
-
-def _finish_before_compiling(overlap: Overlap) -> None:
-    from torch._dynamo.callback import callback_handler  # Optimizers import dynamo anyway, but lazily.
-
-    _guarding.add(overlap)
-    if _finish_all not in callback_handler.start_callbacks:
-        callback_handler.register_start_callback(_finish_all)
 
 
 def _finish_all(compilation: object) -> None:

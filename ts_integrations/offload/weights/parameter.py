@@ -1,6 +1,5 @@
 """A streamed weight's parameter, which keeps its identity, hooks and gradient while its value is away."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from ts_integrations.errors import UnsupportedError
-from ts_integrations.offload import access, pending
+from ts_integrations.offload import access, compiler, pending
 from ts_integrations.offload.layout import Layout
 from ts_integrations.offload.standin import StandIn
 from ts_integrations.offload.weights.home import WeightHome
@@ -32,7 +31,7 @@ def layout_of(param: torch.Tensor) -> Layout:
 def stream(param: nn.Parameter, value: torch.Tensor, device: torch.device) -> None:
     """Move `value` to the host as the parameter's weight, and make the parameter appear to be on `device`."""
     pending.settle(param)
-    _hide_from_compiler()
+    compiler.never_trace(StreamedParameter)  # Compiled code would read the placeholder.
     home = WeightHome(value.materialize() if isinstance(value, StandIn) else value, device)
     with torch.inference_mode(False):
         # Code that bypasses Python finds NaN here, never stale or freed memory.
@@ -68,16 +67,8 @@ class _Attach(torch.autograd.Function):
         return value()  # Were it an input, autograd would forbid in-place edits of the result.
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         return grad, None
-
-
-@functools.cache
-def _hide_from_compiler() -> None:
-    """Compiled code would read the placeholder. This makes it break its graph at the read instead."""
-    import torch._dynamo
-
-    torch._dynamo.config.nontraceable_tensor_subclasses.add(StreamedParameter)
 
 
 def _become(param: nn.Parameter, kind: type[nn.Parameter], data: torch.Tensor) -> None:
@@ -105,7 +96,7 @@ class WeightStandIn(StandIn):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def __reduce_ex__(self, protocol: object) -> Any:
-        return self.on_host().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self.on_host().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
         """A copy of the model's ``state_dict`` need not fit the device either."""
@@ -122,7 +113,7 @@ class WeightStandIn(StandIn):
     def untyped_storage(self) -> torch.UntypedStorage:
         return self.on_host().untyped_storage()
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
@@ -142,8 +133,8 @@ class StreamedParameter(nn.Parameter):
     """
 
     @classmethod
-    @torch._disable_dynamo  # type: ignore[misc]
-    def __torch_function__(  # type: ignore[override]
+    @compiler.eager
+    def __torch_function__(
         cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if access.is_metadata(func):
@@ -169,7 +160,7 @@ class StreamedParameter(nn.Parameter):
                 torch.autograd.graph.increment_version(param)
         return swapped[id(result)][0] if id(result) in swapped else result
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> WeightStandIn:
         with torch.inference_mode(False):
             return WeightStandIn(vars(self)[_HOME])
@@ -192,13 +183,13 @@ class StreamedParameter(nn.Parameter):
         return copy
 
     def __reduce_ex__(self, protocol: object) -> Any:
-        return nn.Parameter(self.data.on_host(), self.requires_grad).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return nn.Parameter(self.data.on_host(), self.requires_grad).__reduce_ex__(protocol)
 
 
 class ParkedParameter(nn.Parameter):
     """A streamed weight that was moved to the CPU. It streams again when it is moved back."""
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return super().data
 

@@ -24,7 +24,7 @@ class _LiveWeight(torch.Tensor):
     _is_param = True  # For isinstance(weight, nn.Parameter).
     may_be_edited = False
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         self.may_be_edited = True  # No version counter sees a write through .data.
         return super().data
