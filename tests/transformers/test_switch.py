@@ -91,6 +91,12 @@ def test_arguments_pickle_the_name_as_a_string_and_their_copies_still_offload():
     assert find_engine(Trainer(llama(), copy.deepcopy(args)).model) is not None
 
 
+def test_a_pickled_trainer_still_offloads():
+    # Both now: once any Trainer has run, Accelerate's shared state cannot be pickled.
+    pickled = {offload: pickle.dumps(build(offload, EVERYTHING)) for offload in (False, True)}
+    assert_parity(lambda offload: fit(pickle.loads(pickled[offload])), moves=ALL_MOVES)
+
+
 def test_options_from_wrap_the_flag_and_the_callback_add_up():
     model = ts.wrap(llama(), overlap=False)
     trainer = build(

@@ -27,10 +27,15 @@ _SEAMS = {
 MOVED = [f"Accelerator.{seam}" for seam in seams.missing(Accelerator, _SEAMS)]
 
 
+class _Models(weakref.WeakSet[nn.Module]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Models, ()  # Ray's search pickles the Trainer. The copy's models are placed anew.
+
+
 class OffloadingAccelerator(Accelerator):  # type: ignore[misc]
     _offload_config: OffloadConfig
-    _offloaded: weakref.WeakSet[nn.Module]
-    _trained: weakref.WeakSet[nn.Module]
+    _offloaded: _Models
+    _trained: _Models
 
     @classmethod
     def adopt(cls, accelerator: Accelerator, config: OffloadConfig) -> "OffloadingAccelerator":
@@ -38,7 +43,7 @@ class OffloadingAccelerator(Accelerator):  # type: ignore[misc]
         if not isinstance(accelerator, cls):
             stock = type(accelerator)
             accelerator.__class__ = cls if stock is Accelerator else type(stock.__name__, (cls, stock), {})
-            accelerator._offloaded, accelerator._trained = weakref.WeakSet(), weakref.WeakSet()
+            accelerator._offloaded, accelerator._trained = _Models(), _Models()
         assert isinstance(accelerator, cls)
         accelerator._offload_config = config
         return accelerator

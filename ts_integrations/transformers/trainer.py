@@ -71,8 +71,9 @@ def _train(stock: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     config = requested(trainer.args, trainer.callback_handler.callbacks)
     if config is not None and config != vars(trainer).get(_CONFIG):
         vars(trainer)[_CONFIG] = config
+        accelerator = _accelerator(trainer)
         if trainer.model_init is None:  # Otherwise a new model is about to be placed.
-            _accelerator(trainer).place(trainer.model)
+            accelerator.place(trainer.model)
     return stock(trainer, *args, **kwargs)
 
 
