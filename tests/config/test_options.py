@@ -93,5 +93,5 @@ def test_a_config_is_frozen_and_survives_json_and_pickle():
 
 def test_the_manual_lists_every_option():
     table = (Path(__file__).parents[2] / "docs" / "options.md").read_text()
-    listed = re.findall(r"^\| `(\w+)` \|", table, flags=re.MULTILINE)
+    listed = re.findall(r"^\| `([a-z_]+)` \|", table, flags=re.MULTILINE)
     assert listed == [field.name for field in dataclasses.fields(OffloadConfig)]

@@ -1,4 +1,4 @@
-"""Everything that this package asks of ``torch.compile``. Dynamo takes a second to import, so only on demand."""
+"""What this package asks of ``torch.compile``. Dynamo takes a second to import, so only on demand."""
 
 import sys
 from collections.abc import Callable

@@ -66,7 +66,7 @@ class _Guarded:
                 update.read()
             else:
                 update.wait()
-        unguard(self)  # Only now, so that another thread's read waits too.
+            unguard(self, update)  # Only now, so that another thread's read waits too.
         return self
 
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
@@ -94,8 +94,10 @@ def guard(tensor: torch.Tensor, update: PendingUpdate) -> None:
     tensor.__class__ = _GUARDED[type(tensor)]
 
 
-def unguard(tensor: object) -> None:
-    if (plain := _PLAIN.get(type(tensor))) is not None:
+def unguard(tensor: object, update: PendingUpdate) -> None:
+    """Unless another optimizer has guarded it since."""
+    plain = _PLAIN.get(type(tensor))
+    if plain is not None and vars(tensor).get(_ATTRIBUTE) is update:
         tensor.__class__ = plain
         vars(tensor).pop(_ATTRIBUTE, None)
 

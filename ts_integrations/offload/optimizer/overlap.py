@@ -46,7 +46,7 @@ class Overlap:
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
         self._watches: dict[int, _Watch] = {}
-        self._guarded: list[weakref.ref[torch.Tensor]] = []
+        self._guarded: list[tuple[weakref.ref[torch.Tensor], PendingUpdate]] = []
         self._updates: list[PendingUpdate] = []
 
     def rank(self, param: torch.Tensor) -> float:
@@ -85,8 +85,8 @@ class Overlap:
     def finish(self) -> None:
         """Wait for the whole update, take the guards off, and learn from the reads that were seen."""
         self.wait()
-        for reference in self._guarded:
-            pending.unguard(reference())
+        for reference, update in self._guarded:
+            pending.unguard(reference(), update)
         for watch in self._watches.values():
             if watch.update is not None and watch.update.read_at is not None:
                 watch.rank, watch.is_trusted = watch.update.read_at, True
@@ -121,7 +121,7 @@ class Overlap:
             _guarding.add(self)
             compiler.before_compiling(_finish_all)
         pending.guard(tensor, update)
-        self._guarded.append(weakref.ref(tensor))
+        self._guarded.append((weakref.ref(tensor), update))
 
 
 _guarding: weakref.WeakSet[Overlap] = weakref.WeakSet()

@@ -1,0 +1,225 @@
+"""Each wait and hold that ordinary training happens to cover by another, put where it stands alone."""
+
+import gc
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import ts_integrations as ts
+from tests.harness import loops, models
+from tests.harness.parity import assert_parity, assert_same_bits
+from ts_integrations.offload.activations.slabs import SlabPool
+from ts_integrations.offload.activations.stash import Stash
+from ts_integrations.offload.weights import WeightHome
+from ts_integrations.runtime import host_memory
+from ts_integrations.runtime.link import Copy, Link, Purpose
+from ts_integrations.runtime.queues import Departures
+from ts_integrations.runtime.readback import Readbacks
+from ts_integrations.runtime.worker import Worker
+
+
+@pytest.fixture
+def link(cuda):
+    torch.compiler.reset()  # Compiled code anywhere in the process turns overlap off.
+    return Link.to(cuda)
+
+
+@pytest.fixture
+def slow_worker(monkeypatch):
+    run = Worker._run
+    monkeypatch.setattr(Worker, "_run", lambda *args: (time.sleep(0.01), run(*args))[1])
+
+
+def _pinned(link, value=1.0):
+    return host_memory.allocate(1024, torch.float32, Purpose.STATE, link).fill_(value)
+
+
+def test_a_dropped_queue_orders_its_tensors_first(link):
+    host, source, departures = _pinned(link), torch.zeros(1024, device=link.device), Departures()
+    fence = link.download([Copy(host, source)], Purpose.STATE, link.after_compute())
+    departures.hold(source, fence, limit=1 << 20)
+    del source, departures
+    fence.wait()
+    assert host.sum() == 0
+
+
+def test_an_upload_may_be_dropped_unclaimed_or_claimed_on_another_stream(link):
+    host, side = _pinned(link), torch.cuda.Stream()
+    link.fetch([host], Purpose.STATE)
+    arrival = link.fetch([host], Purpose.STATE)
+    with torch.cuda.stream(side):
+        total = arrival.claim().sum()
+        del arrival
+        assert total == 1024
+
+
+def test_memory_that_is_dropped_during_its_upload_is_unpinned_after_it(link):
+    assert link.fetch([_pinned(link)], Purpose.STATE).claim().sum() == 1024
+
+
+def test_a_scalar_that_is_read_late_outlives_the_reuse_of_its_cell(link):
+    readbacks = Readbacks(link)
+    values = [readbacks.read(torch.full((), float(i), device=link.device)) for i in range(1100)]
+    assert list(map(float, values)) == list(range(1100))
+
+
+def test_a_slab_is_not_refilled_during_an_upload_from_it(link):
+    pool, side = SlabPool(link), torch.cuda.Stream()
+
+    def send(value):
+        storage = torch.full((1024,), value, dtype=torch.uint8, device=link.device).untyped_storage()
+        stash = Stash(storage, range(1024), 0, link)
+        _source, fence = stash.send(pool)
+        fence.order(link.compute_stream)
+        return stash
+
+    first = send(1)
+    with torch.cuda.stream(side):
+        first.recall()
+        arrival = first._arrival
+    del first
+    send(2)
+    with torch.cuda.stream(side):
+        assert arrival.claim().sum() == 1024
+
+
+def test_an_activation_is_not_recalled_on_another_stream_before_it_has_landed(link):
+    storage = torch.ones(1024, dtype=torch.uint8, device=link.device).untyped_storage()
+    stash = Stash(storage, range(1024), 0, link)
+    stash.send(SlabPool(link))[1].order(link.compute_stream)
+    del storage
+    with torch.cuda.stream(torch.cuda.Stream()):
+        stash.recall()
+        assert stash._arrival.claim().sum() == 1024
+
+
+def test_a_streamed_weight_is_not_written_during_its_prefetch(link):
+    home = WeightHome(torch.ones(1024), link.device)
+    home.prefetch()
+    home.settled().zero_()
+    home.evict()
+    assert home.load().sum() == 0
+
+
+def _gradient(device, numel=1024):
+    param = nn.Parameter(torch.zeros(numel, device=device))
+    optimizer = ts.OffloadAdamW([param], lr=1.0, weight_decay=0.0)
+    param.sum().backward()
+    return param, optimizer
+
+
+def test_a_gradient_is_read_only_after_its_last_micro_batch_is_added(link, slow_worker):
+    param, _ = _gradient(link.device)
+    param.sum().backward()
+    assert param.grad.sum() == 2048
+
+
+def test_a_micro_batch_is_added_only_after_an_earlier_read_of_the_sum(link):
+    param, _ = _gradient(link.device)
+    addend, side = torch.ones_like(param), torch.cuda.Stream()
+    param.grad.norm()
+    side.wait_stream(link.compute_stream)
+    with torch.cuda.stream(side):
+        total = param.grad.sum()
+    param.grad.add_(addend)
+    param.grad.norm()
+    with torch.cuda.stream(side):
+        second = param.grad.sum()
+    param.grad.copy_(addend)
+    side.synchronize()
+    assert (total, second) == (1024, 2048)
+
+
+def test_a_written_gradient_is_read_on_another_stream_only_after_it_has_landed(link):
+    param, optimizer = _gradient(link.device)
+    param.grad = None
+    param.register_hook(lambda grad: grad * 3)
+    optimizer.core.gradients.hold_bytes = 1 << 20
+    optimizer.core.gradients.is_last_backward = False
+    param.sum().backward()
+    param.grad.mul_(1.0)  # Sends it, with no host job to wait for.
+    optimizer.core.gradients.drain()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert param.grad.sum() == 3072
+
+
+def test_a_gradient_too_large_to_clone_is_added_before_its_owner_reuses_it(link):
+    param, _ = _gradient(link.device, 1 << 20)
+    addend = torch.ones_like(param)
+    param.grad.add_(addend)
+    addend.zero_()
+    assert param.grad.sum() == 2 << 20
+
+
+def test_a_zeroed_gradient_is_cleared_only_after_its_download(link, slow_worker):
+    param, optimizer = _gradient(link.device)
+    param.grad.zero_()
+    optimizer.step()
+    assert param.abs().sum() == 0
+
+
+def test_the_next_gradient_does_not_land_while_the_update_reads_the_last(link, slow_worker):
+    def scenario(offload):
+        model, optimizer = loops.build(offload, link.device, weights=True)
+        for step in range(4):
+            loops.backward(model, step)
+            optimizer.step()
+            model.blocks[3].up.weight.grad.copy_(torch.ones(128, 32, device=link.device))
+        return model
+
+    assert_parity(scenario)
+
+
+def test_two_optimizers_may_share_a_parameter(link, slow_worker):
+    def scenario(offload):
+        model = models.net().to(link.device)
+        optimizers = [torch.optim.AdamW(model.parameters()) for _ in range(2)]
+        for optimizer in optimizers if offload else ():
+            ts.wrap(model, optimizer, weights=0.5)
+        for step in range(3):
+            for _ in range(2):
+                loops.backward(model, step)
+            for optimizer in optimizers:
+                optimizer.step()
+            model.zero_grad()
+        return model
+
+    assert_parity(scenario)
+
+
+@pytest.mark.parametrize("weights", [False, True])
+def test_an_update_waits_for_what_was_queued_after_the_gradients(link, weights):
+    def scenario(offload):
+        model, optimizer = loops.build(offload, link.device, weights=weights)
+        losses = []
+        for step in range(3):
+            loops.backward(model, step)
+            with torch.no_grad():
+                model.head.weight.mul_(0.5)
+                losses.append(model(models.tokens(0, device=link.device)))
+            optimizer.step()
+        return model, losses
+
+    assert_parity(scenario)
+
+
+def test_a_model_may_be_dropped_during_its_update(link):
+    model, optimizer = loops.build(True, link.device)
+    loops.train(model, optimizer)
+    optimizer.core._job.result()
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    del model, optimizer
+    gc.collect()
+    assert torch.cuda.memory_allocated() < before
+
+
+def test_paged_state_is_complete_when_it_is_read_or_paged_in_on_another_stream(link):
+    param = nn.Parameter(torch.zeros(1024, device=link.device))
+    _, optimizer = ts.wrap(nn.ParameterList([param]), torch.optim.SGD([param], momentum=0.5), gradients=False)
+    param.grad = torch.ones_like(param)
+    for _ in range(2):
+        optimizer.step()
+    assert_same_bits(optimizer.state[param]["momentum_buffer"], torch.full((1024,), 1.5))
