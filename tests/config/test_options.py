@@ -38,6 +38,7 @@ def test_options_are_read_as_people_type_them(text):
         ("weights", "AUTO", "auto"),
         ("threads", " 8 ", 8),
         ("device", "CUDA:1", torch.device("cuda", 1)),
+        ("device", torch.device("cpu", 0), torch.device("cpu")),
         ("device", 0, torch.device("cuda", 0)),
         ("blocks", "T5Block, Other", ("T5Block", "Other")),
         ("blocks", nn.Linear, ("Linear",)),

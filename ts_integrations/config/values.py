@@ -80,6 +80,7 @@ def size(value: object) -> int:
 
 def device(value: object) -> torch.device:
     word = _word(value).replace(" ", "").replace("gpu", "cuda")
+    word = re.sub(r"cpu:\d+", "cpu", word)  # Accelerate numbers the CPU.
     if not re.fullmatch(r"cpu|\d{1,2}|cuda(:\d{1,2})?", word):
         raise ValueError("cpu, cuda or cuda:N")
     return torch.device("cuda", int(word)) if word.isdigit() else torch.device(word)

@@ -1,0 +1,47 @@
+"""`make test-versions`: the tests against the oldest and the newest supported versions.
+
+The simulator needs a CPU build of torch. Where no index has one of the version wanted, the CUDA build is
+used, and on a machine without a GPU its device tests skip. `oldest_frameworks` covers that gap.
+"""
+
+import nox
+from nox.command import CommandFailed
+
+OLDEST_TORCH = "2.11.0"
+SIMULATOR_TORCH = "2.13.0"
+OLDEST_FRAMEWORKS = ("transformers==4.57.*", "accelerate==1.15.*", "lightning==2.6.*")
+FRONT_DOORS = ("tests/lightning", "tests/transformers", "tests/accelerate", "tests/test_autoload.py")
+CORE = ("tests/offload", "tests/engine")
+
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+
+
+@nox.session
+def oldest(session: nox.Session) -> None:
+    install_torch(session, OLDEST_TORCH)
+    run_tests(session, (f"torch=={OLDEST_TORCH}", *OLDEST_FRAMEWORKS), FRONT_DOORS + CORE)
+
+
+@nox.session
+def oldest_frameworks(session: nox.Session) -> None:
+    install_torch(session, SIMULATOR_TORCH)
+    run_tests(session, (f"torch=={SIMULATOR_TORCH}", *OLDEST_FRAMEWORKS), FRONT_DOORS)
+
+
+@nox.session
+def newest(session: nox.Session) -> None:
+    run_tests(session, ("--upgrade", "torch", "transformers", "accelerate", "lightning"), FRONT_DOORS + CORE)
+
+
+def install_torch(session: nox.Session, version: str) -> None:
+    try:
+        session.install(f"torch=={version}+cpu")
+    except CommandFailed:
+        session.warn(f"No index has a CPU build of torch {version}, so there will be no simulator.")
+
+
+def run_tests(session: nox.Session, versions: tuple[str, ...], paths: tuple[str, ...]) -> None:
+    session.install(*versions, ".[test]")
+    environment = {"OMP_NUM_THREADS": "1", "CI": None}
+    session.run("python", "-m", "pytest", "-q", *(session.posargs or paths), env=environment)
