@@ -6,6 +6,7 @@ DeepSpeed is optional. docs/benchmarks.md describes the method.
 import argparse
 import importlib.metadata
 import importlib.util
+import os
 import platform
 import random
 import re
@@ -25,6 +26,8 @@ OURS = "OffloadAdamW"
 WARM_UP_ROUNDS = 3
 # OpenMP's threads spin for a while after torch or DeepSpeed returns, and would slow whoever comes next.
 PAUSE_SECONDS = 0.03
+# Competition for cores slows OpenMP far more than our pool, and would flatter us.
+QUIET_CORES = 0.2
 
 
 def offloaded(params, threads):
@@ -92,6 +95,17 @@ def print_table(dtype, seconds):
         print(f"{name:20}{statistics.median(times) * 1000:10.1f}{min(times) * 1000:10.1f}{ratio}", flush=True)
 
 
+def others_cpu_seconds():
+    """A clock of the CPU time that other processes have used on our cores. It stands still without /proc."""
+    stat = Path("/proc/stat")
+    if not stat.exists():
+        return 0.0
+    ours = {f"cpu{index}" for index in os.sched_getaffinity(0)}
+    rows = [row for row in map(str.split, stat.read_text().splitlines()) if row and row[0] in ours]
+    user_nice_and_system = sum(int(ticks) for row in rows for ticks in row[1:4])
+    return user_nice_and_system / os.sysconf("SC_CLK_TCK") - time.process_time()
+
+
 def processor_name():
     info = Path("/proc/cpuinfo")
     match = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
@@ -128,7 +142,11 @@ def main():
     for dtype in arguments.dtypes:
         shape = (arguments.parameters, arguments.tensors, getattr(torch, dtype))
         steps = {name: make(make_params(*shape), arguments.threads) for name, make in contenders.items()}
+        start, others = time.perf_counter(), others_cpu_seconds()
         print_table(dtype, time_interleaved(steps, arguments.rounds))
+        busy_cores = (others_cpu_seconds() - others) / (time.perf_counter() - start)
+        if busy_cores > QUIET_CORES:
+            print(f"Other processes kept {busy_cores:.1f} cores busy. Discard these figures and run again.")
         del steps
 
 
