@@ -42,7 +42,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal LM: Hub name or folder")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's language reference)")
-    parser.add_argument("--steps", type=positive, default=20)
+    parser.add_argument("--steps", type=positive, default=15)
     parser.add_argument("--batch-size", type=positive, default=2)
     parser.add_argument("--length", type=positive, default=64, help="tokens in a sequence")
     return parser.parse_args()
