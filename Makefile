@@ -5,10 +5,13 @@ BIN := .venv/bin
 # Tests and tools run programs from the environment by name.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: test demo lint format dev-environment
+.PHONY: test test-versions demo lint format dev-environment
 
 test: dev-environment
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+test-versions: dev-environment
+	$(BIN)/nox $(ARGS)
 
 demo:
 	@$(PYTHON) scripts/set_up_venv.py transformers

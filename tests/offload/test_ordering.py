@@ -12,8 +12,10 @@ from tests.harness import loops, models
 from tests.harness.parity import assert_parity, assert_same_bits
 from ts_integrations.offload.activations.slabs import SlabPool
 from ts_integrations.offload.activations.stash import Stash
+from ts_integrations.offload.optimizer.update import Update
 from ts_integrations.offload.weights import WeightHome
 from ts_integrations.runtime import host_memory
+from ts_integrations.runtime.host_memory import _Region
 from ts_integrations.runtime.link import Copy, Link, Purpose
 from ts_integrations.runtime.queues import Departures
 from ts_integrations.runtime.readback import Readbacks
@@ -161,15 +163,35 @@ def test_a_zeroed_gradient_is_cleared_only_after_its_download(link, slow_worker)
 
 
 def test_the_next_gradient_does_not_land_while_the_update_reads_the_last(link, slow_worker):
+    param, optimizer = _gradient(link.device)
+    optimizer.step()
+    param.sum().backward()
+    optimizer.step()
+    param.grad.copy_(torch.full(param.shape, -9.0, device=link.device))
+    assert optimizer.state[param]["exp_avg"][0] == pytest.approx(0.29)
+
+
+def test_gradients_that_stay_on_the_device_may_be_zeroed_straight_after_step(link):
     def scenario(offload):
-        model, optimizer = loops.build(offload, link.device, weights=True)
-        for step in range(4):
+        model, optimizer = loops.build(offload, link.device, gradients=False, weights=True)
+        for step in range(3):
             loops.backward(model, step)
             optimizer.step()
-            model.blocks[3].up.weight.grad.copy_(torch.ones(128, 32, device=link.device))
+            optimizer.zero_grad(set_to_none=False)
         return model
 
     assert_parity(scenario)
+
+
+def test_synchronize_waits_for_the_whole_job_and_covers_unseen_reads(link, monkeypatch):
+    model, optimizer = loops.build(True, link.device)
+    run, ended = Update.run, []
+    monkeypatch.setattr(Update, "run", lambda *args: (run(*args), time.sleep(0.05), ended.append(True)))
+    loops.train(model, optimizer, 3)
+    optimizer.synchronize()
+    with torch._C.DisableTorchFunctionSubclass():
+        assert model.head.weight.isfinite().all()
+    assert len(ended) == 3
 
 
 def test_two_optimizers_may_share_a_parameter(link, slow_worker):
@@ -205,7 +227,9 @@ def test_an_update_waits_for_what_was_queued_after_the_gradients(link, weights):
     assert_parity(scenario)
 
 
-def test_a_model_may_be_dropped_during_its_update(link):
+def test_a_model_may_be_dropped_during_its_update(link, monkeypatch):
+    unpinned, unregister = [], _Region.__del__
+    monkeypatch.setattr(_Region, "__del__", lambda region: unpinned.append(region))  # Unpinning would wait.
     model, optimizer = loops.build(True, link.device)
     loops.train(model, optimizer)
     optimizer.core._job.result()
@@ -214,6 +238,9 @@ def test_a_model_may_be_dropped_during_its_update(link):
     del model, optimizer
     gc.collect()
     assert torch.cuda.memory_allocated() < before
+    monkeypatch.undo()
+    for region in unpinned:
+        unregister(region)
 
 
 def test_paged_state_is_complete_when_it_is_read_or_paged_in_on_another_stream(link):

@@ -74,7 +74,7 @@ def storage_key(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def is_aliased(tensor: torch.Tensor) -> bool:
-    """Whether another tensor, such as a view or an entry of an earlier ``state_dict``, shares its storage."""
+def is_aliased(tensor: torch.Tensor, known: int = 0) -> bool:
+    """Whether more than `known` other tensors share its storage, as a view or a ``state_dict`` entry does."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > 2  # The tensor and `storage` count too.
+    return torch._C._storage_Use_Count(storage._cdata) > 2 + known  # The tensor and `storage` count too.

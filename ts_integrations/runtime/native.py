@@ -43,7 +43,7 @@ class HostPool:
         if threads < 1:
             raise ConfigError(f"threads is {threads}. It must be at least 1.")
         self.threads = threads
-        self.instruction_set = _choose_instruction_set(instruction_set)
+        self.instruction_set = choose_instruction_set(instruction_set)
         self._pool = Pool(threads, self.instruction_set)
 
     def adamw(self, items: Sequence[AdamItem], *, adopt: bool) -> Ticket:
@@ -69,7 +69,7 @@ class HostPool:
         self._pool.close()
 
 
-def _choose_instruction_set(requested: str | None) -> str:
+def choose_instruction_set(requested: str | None) -> str:
     supported = instruction_sets()
     source = "instruction_set"
     if requested is None:

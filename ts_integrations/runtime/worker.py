@@ -9,7 +9,7 @@ import torch
 
 from ts_integrations.errors import TrainStreamError
 from ts_integrations.runtime.cpus import default_threads
-from ts_integrations.runtime.native import HostPool
+from ts_integrations.runtime.native import HostPool, choose_instruction_set
 
 T = TypeVar("T")
 
@@ -22,12 +22,13 @@ class Worker:
 
     def __init__(self, threads: int | None) -> None:
         self.threads = threads or default_threads()
+        self._instruction_set = choose_instruction_set(None)  # A bad one is refused now, not in mid-step.
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="trainstream")
         self._failure: BaseException | None = None
 
     @functools.cached_property
     def pool(self) -> HostPool:
-        return HostPool(self.threads)
+        return HostPool(self.threads, self._instruction_set)
 
     def submit(self, job: Callable[[], T], device: torch.device | None) -> Future[T]:
         self.check()

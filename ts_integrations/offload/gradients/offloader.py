@@ -76,7 +76,7 @@ class GradientOffloader:
 
     def note_step(self) -> None:
         """Expect the next step to take as many backward passes as this one took."""
-        for tap in self._taps.values():
+        for tap in self._taps.values() if self._channels else ():
             if (gradient := whole_gradient(tap.param.grad)) is not None:
                 tap.expected_arrivals = max(gradient.arrivals, 1)
 

@@ -110,7 +110,7 @@ def _update(optimizer: OffloadedOptimizer) -> None:
     core = optimizer.core
     for notify in core.before_update.values():
         notify()
-    needs_model = [name for name in _MODEL_OPTIONS if core.config.to_dict().get(name)]
+    needs_model = [name for name in _MODEL_OPTIONS if getattr(core.config, name) not in (None, False, "auto")]
     if needs_model and not core.before_update:
         raise ConfigError(
             f"{', '.join(needs_model)} cannot take effect in an optimizer alone. "

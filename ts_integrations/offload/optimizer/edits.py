@@ -38,7 +38,9 @@ def _length(weight: torch.Tensor) -> int:
 
 
 def new_fingerprint(weight: torch.Tensor, link: Link) -> torch.Tensor:
-    return link.empty(_length(weight), torch.int32).zero_()
+    fingerprint = link.empty(_length(weight), torch.int32).zero_()
+    fingerprint.record_stream(link.upload_stream)  # The optimizer may be dropped while it is being written.
+    return fingerprint
 
 
 def write_fingerprint(weight: torch.Tensor, out: torch.Tensor) -> None:
@@ -61,12 +63,11 @@ class EditCheck:
         for weight, out in zip(weights, actual.split([rows * _WORDS for rows in self._rows]), strict=True):
             write_fingerprint(weight, out)
         self._differs = actual.bitwise_xor_(torch.cat(list(expected))).view(-1, _WORDS).ne(0).any(1)
-        self._compared = link.after_compute()
 
     def result(self) -> list[bool]:
-        """Whether each weight was edited."""
+        """Whether each weight was edited. The caller has waited for the comparison."""
         differs = torch.empty_like(self._differs, device="cpu")
-        self._link.download([Copy(differs, self._differs)], Purpose.STATE, self._compared).wait()
+        self._link.download([Copy(differs, self._differs)], Purpose.STATE).wait()
         if not differs.any():
             return [False] * len(self._rows)
         return [bool(rows.any()) for rows in differs.split(self._rows)]

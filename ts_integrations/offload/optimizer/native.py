@@ -18,7 +18,6 @@ from ts_integrations.offload.optimizer.edits import EditCheck, new_fingerprint
 from ts_integrations.offload.optimizer.overlap import Overlap
 from ts_integrations.offload.optimizer.state import HostState, Slot, check_entry
 from ts_integrations.offload.optimizer.update import DeviceSide, Hyperparameters, Task, Update
-from ts_integrations.offload.pending import PendingUpdate, settle
 from ts_integrations.offload.weights import home_of
 from ts_integrations.runtime.link import Link
 from ts_integrations.runtime.native import as_array
@@ -70,31 +69,24 @@ class NativeCore(Core):
     def detach(self) -> None:
         super().detach()
         self._overlap.close()
-        self._state.leave_device()
+        self._state.forget_weights()
 
     def update(self, optimizer: Optimizer) -> None:
-        groups = optimizer.param_groups
         self.finish()
-        hyperparameters = {}
-        for group in groups:
-            snapshot = _hyperparameters(group)  # A scheduler changes the group as soon as step() returns.
-            hyperparameters.update({id(param): snapshot for param in group["params"]})
-        params = [param for group in groups for param in group["params"] if param.grad is not None]
-        for param in params:
-            settle(param)  # Another optimizer may be updating it.
-            support.check_gradient(param, param.grad)
+        params, hyperparameters = _gather(optimizer.param_groups)
         device = support.cuda_device(params)
-        slots = sorted(self._state.bind(params), key=lambda slot: self._overlap.rank(slot.param))
+        link = None if device is None else Link.to(device)
+        slots = self._state.bind(params)  # As a read, this waits for any other optimizer's update.
         self.gradients.note_step()
         if not slots:
             return
-        link = None if device is None else Link.to(device)
-        deferrable = self._overlap.deferrable(params)
         self._bucket_bytes = self._bucket_bytes or bucket_bytes(sum(self.gradients.trainable_bytes))
-
-        tasks = [self._task(slot, hyperparameters[id(slot.param)], link) for slot in slots if slot.numel]
+        for slot in slots:
+            _locate(slot, link)
+        deferrable = self._overlap.deferrable(slots)
+        tasks = self._overlap.in_forward_order(list(map(_task, slots, hyperparameters)))
         device_side = None if link is None else self._device_side(tasks, link)
-        on_device = [task for task in tasks if task.slot.param.is_cuda]
+        on_device = [task for task in tasks if task.gradient is _ON_DEVICE and task.slot.numel]
         # Held until the update is queued: a gradient that is collected gives its buffer back.
         gradients = [self.gradients.collect(task.slot.param) for task in on_device]
         for task, gradient in zip(on_device, gradients, strict=True):
@@ -102,41 +94,34 @@ class NativeCore(Core):
         self.gradients.drain()  # Gradients that stayed on the device may be zeroed or freed next.
 
         # Nothing above has changed the state, so an error there loses nothing.
-        steps = {id(slot): slot.advance() for slot in slots}
         for task in tasks:
-            task.step = steps[id(task.slot)]
+            task.step = task.slot.advance()
         is_whole = link is None and not deferrable  # Buckets serve only to start uploads and readers early.
         self._submit(Update(tasks, sys.maxsize if is_whole else self._bucket_bytes, device_side), device)
         for task, gradient in zip(on_device, gradients, strict=True):
             gradient.buffer.job = task.done  # type: ignore[assignment]
         torch.autograd.graph.increment_version(params)
-        self._guard(tasks, deferrable, link)
-
-    def _task(self, slot: Slot, hyperparameters: Hyperparameters, link: Link | None) -> Task:
-        param, home = slot.param, home_of(slot.param)
-        slot.locate(link if home is None and param.is_cuda else None)
-        task = Task(
-            slot, hyperparameters, _NO_GRADIENT, slot.layout.flatten(param) if home is None else home.host
-        )
-        if home is not None:
-            task.last_read = home.before_update()
-        elif param.is_cpu:
-            assert param.grad is not None
-            task.gradient = Delivery(as_array(slot.layout.flatten(param.grad)))
-        return task
+        self._overlap.begin(tasks, deferrable, None if link is None else link.compute_stream)
 
     def _device_side(self, tasks: Sequence[Task], link: Link) -> DeviceSide:
-        resident = [task for task in tasks if not task.weight.is_cpu]
-        checked = [task for task in resident if task.slot.fingerprint is not None]
-        expected = [task.slot.fingerprint for task in checked if task.slot.fingerprint is not None]
-        check = EditCheck([task.weight for task in checked], expected, link) if checked else None
-        for task in resident:
-            if task.slot.fingerprint is None:
-                task.slot.fingerprint, task.is_edited = new_fingerprint(task.weight, link), True
-                task.slot.fingerprint.record_stream(link.upload_stream)
-            task.weight.record_stream(link.upload_stream)  # The model may be dropped during its upload.
-        if self._staging is None and any(task.weight.itemsize == 2 for task in resident):
-            self._staging = StagingRing(link, self._bucket_bytes)
+        checked, weights, expected = [], [], []
+        for task in tasks:
+            slot, weight = task.slot, task.device_weight
+            if weight is None:
+                continue
+            weight.record_stream(link.upload_stream)  # The model may be dropped during its upload.
+            if slot.fingerprint is None:
+                task.is_edited = True
+            else:
+                checked.append(task)
+                weights.append(weight)
+                expected.append(slot.fingerprint)
+            if self._staging is None and slot.mirror is None:
+                self._staging = StagingRing(link, self._bucket_bytes)
+        check = EditCheck(weights, expected, link) if checked else None
+        for task in tasks:
+            if task.is_edited and task.device_weight is not None:
+                task.slot.fingerprint = new_fingerprint(task.device_weight, link)
         return DeviceSide(link, link.after_compute(), checked, check, self._staging)
 
     def _submit(self, update: Update, device: torch.device | None) -> None:
@@ -144,19 +129,48 @@ class NativeCore(Core):
         self._job = worker.submit(lambda: update.run(worker.pool), device)
         self._job.add_done_callback(update.on_exit)
 
-    def _guard(self, tasks: Sequence[Task], deferrable: set[int], link: Link | None) -> None:
-        stream = None if link is None else link.compute_stream
-        blocking = []
-        for task in tasks:
-            assert task.done is not None
-            param, update = task.slot.param, PendingUpdate(task.done, stream)
-            if not self._overlap.begin(param, update, id(param) in deferrable):
-                blocking.append(update)
-        for update in blocking:
-            update.wait()
+
+_ON_DEVICE = Delivery(as_array(torch.empty(0, device="cpu")))
+"""Stands for a gradient until it has been collected."""
 
 
-_NO_GRADIENT = Delivery(as_array(torch.empty(0, device="cpu")))
+def _gather(groups: Sequence[Group]) -> tuple[list[torch.Tensor], list[Hyperparameters]]:
+    """The parameters that have gradients, each with its group's settings, which a scheduler changes next."""
+    params, hyperparameters = [], []
+    for group in groups:
+        snapshot = _hyperparameters(group)
+        for param in group["params"]:
+            if (grad := param.grad) is not None:
+                support.check_gradient(param, grad)
+                params.append(param)
+                hyperparameters.append(snapshot)
+    return params, hyperparameters
+
+
+def _locate(slot: Slot, link: Link | None) -> None:
+    home = home_of(slot.param)
+    if home is not None:
+        slot.keep_on_host(home.host)
+    elif link is None or slot.param.is_cpu:
+        slot.keep_on_host(slot.param)
+    else:
+        slot.keep_on_device(link)
+
+
+def _task(slot: Slot, hyperparameters: Hyperparameters) -> Task:
+    param, layout = slot.param, slot.layout
+    if slot.host_weight is None:
+        return Task(slot, hyperparameters, _ON_DEVICE, layout.flatten(param) if slot.numel else None)
+    if (home := home_of(param)) is not None:
+        return Task(slot, hyperparameters, _ON_DEVICE, last_read=home.before_update())
+    grad = param.grad
+    assert grad is not None
+    is_flat = grad.is_contiguous() and param.is_contiguous() and grad.dtype == layout.dtype
+    return Task(
+        slot,
+        hyperparameters,
+        Delivery(as_array(grad if is_flat and not grad.requires_grad else layout.flatten(grad))),
+    )
 
 
 def _hyperparameters(group: Group) -> Hyperparameters:

@@ -17,6 +17,8 @@ from torch.utils.hooks import RemovableHandle
 from ts_integrations.errors import TrainStreamError
 from ts_integrations.offload import compiler, pending, support
 from ts_integrations.offload.layout import is_aliased
+from ts_integrations.offload.optimizer.state import Slot
+from ts_integrations.offload.optimizer.update import Task
 from ts_integrations.offload.pending import PendingUpdate
 from ts_integrations.offload.weights import home_of
 
@@ -49,33 +51,33 @@ class Overlap:
         self._guarded: list[tuple[weakref.ref[torch.Tensor], PendingUpdate]] = []
         self._updates: list[PendingUpdate] = []
 
-    def rank(self, param: torch.Tensor) -> float:
-        """Lower for the weights that the last forward pass needed sooner."""
-        watch = self._watches.get(id(param))
-        return math.inf if watch is None else watch.rank
+    def in_forward_order(self, tasks: list[Task]) -> list[Task]:
+        """First the weights that the last forward pass needed first."""
+        ranks = {key: watch.rank for key, watch in self._watches.items()}
+        return sorted(tasks, key=lambda task: ranks.get(id(task.slot.param), math.inf)) if ranks else tasks
 
-    def deferrable(self, params: Iterable[torch.Tensor]) -> set[int]:
-        """The ids of those whose every use can be guarded. Ask before making any alias of them."""
+    def deferrable(self, slots: Iterable[Slot]) -> set[int]:
+        """The ids of the parameters whose every use can be guarded. Ask before making aliases of them."""
         if not self._enabled:
             return set()
         has_compiled = compiler.has_compiled_code()  # It never looks at a parameter's class again.
-        return {id(param) for param in params if self._can_guard(param, has_compiled)}
+        return {id(slot.param) for slot in slots if self._can_guard(slot, has_compiled)}
 
-    def begin(self, param: torch.Tensor, update: PendingUpdate, is_deferrable: bool) -> bool:
-        """Guard a parameter until its update is done. Returns False if step() must wait for it."""
-        self._updates.append(update)
-        home = home_of(param)
-        if home is not None:
-            home.during_update(update)
-        if not is_deferrable:
-            return False
-        watch = self._watch(param)
-        watch.update, watch.is_guarded = update, home is None
-        if home is None:
-            self._guard(param, update)
-            if param.is_cpu and param.grad is not None:
-                self._guard(param.grad, update)
-        return home is not None or watch.is_trusted
+    def begin(self, tasks: Iterable[Task], deferrable: set[int], stream: torch.cuda.Stream | None) -> None:
+        """Guard each parameter until its update is done, and wait for those that cannot be trusted to."""
+        blocking: dict[object, PendingUpdate] = {}
+        for task in tasks:
+            assert task.done is not None
+            param = task.slot.param
+            if id(param) in deferrable:
+                self._updates.append(update := PendingUpdate(task.done, stream))
+                if not self._defer(param, update):
+                    blocking[update] = update
+            elif task.done not in blocking:
+                blocking[task.done] = PendingUpdate(task.done, stream)
+                self._updates.append(blocking[task.done])
+        for update in blocking.values():
+            update.wait()
 
     def wait(self) -> None:
         for update in self._updates:
@@ -100,14 +102,28 @@ class Overlap:
                 watch.handle.remove()
         self._watches.clear()
 
-    def _can_guard(self, param: torch.Tensor, has_compiled: bool) -> bool:
+    def _can_guard(self, slot: Slot, has_compiled: bool) -> bool:
+        param, own_aliases = slot.param, int(slot.host_weight is not None)
         if (home := home_of(param)) is not None:
-            return not is_aliased(home.host)
+            return not is_aliased(home.host, own_aliases)
         watch = self._watches.get(id(param))
-        if has_compiled or type(param) is not nn.Parameter or is_aliased(param) or (watch and watch.is_blind):
+        if has_compiled or type(param) is not nn.Parameter or (watch and watch.is_blind):
             return False
         grad = param.grad
-        return not param.is_cpu or (type(grad) is torch.Tensor and not is_aliased(grad))
+        is_gradient_safe = not param.is_cpu or (type(grad) is torch.Tensor and not is_aliased(grad))
+        return is_gradient_safe and not is_aliased(param, own_aliases)
+
+    def _defer(self, param: torch.Tensor, update: PendingUpdate) -> bool:
+        """Returns whether step() may leave the waiting to the guard."""
+        watch, home = self._watch(param), home_of(param)
+        watch.update, watch.is_guarded = update, home is None
+        if home is not None:
+            home.during_update(update)
+            return True
+        self._guard(param, update)
+        if param.is_cpu and param.grad is not None:
+            self._guard(param.grad, update)
+        return watch.is_trusted
 
     def _watch(self, param: torch.Tensor) -> _Watch:
         if id(param) not in self._watches:

@@ -11,10 +11,10 @@ from ts_integrations.errors import CheckpointError
 from ts_integrations.offload import support
 from ts_integrations.offload.layout import Layout
 from ts_integrations.offload.optimizer.core import MASTER, Entry
-from ts_integrations.offload.weights import layout_of
+from ts_integrations.offload.weights import home_of, layout_of
 from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.link import Link, Purpose
-from ts_integrations.runtime.native import as_array
+from ts_integrations.runtime.native import Array, as_array
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _REGION_ELEMENTS = 8 << 20  # Small tensors share huge pages, in regions small enough to be freed one by one.
@@ -34,8 +34,12 @@ class Slot:
             if entry.get(key) is not None:
                 self._shown[key].copy_(entry[key].detach())
         self.exp_avg, self.exp_avg_sq = (as_array(flats[key]) for key in MOMENTS)
-        self.master = flats.get(MASTER)
-        """Of a 16-bit weight, or of a float32 one on the device. Other weights are their own master."""
+        self.master = as_array(flats[MASTER]) if MASTER in flats else None
+        """Of a 16-bit weight. A float32 one is its own master."""
+        self.mirror: torch.Tensor | None = None
+        """The pinned copy of a float32 weight that lives on the device."""
+        self.host_weight: Array | None = None
+        """The weight itself, if it lives in host memory."""
         self.fingerprint: torch.Tensor | None = None
         """Of the device weight as last uploaded. Without one, the weight is taken to have been edited."""
         # A master that was not given is zero, and is not shown until a step has filled it from the weight.
@@ -53,7 +57,8 @@ class Slot:
             tensor = entry.get(key)
             if tensor is not self._shown[key] or tensor.data_ptr() != address:
                 return False
-        return layout_of(self.param) == self.layout
+        param, home = self.param, home_of(self.param)
+        return ((param.shape, param.stride(), param.dtype) if home is None else home.layout) == self.layout
 
     def advance(self) -> float:
         """Count a step, and return the new count."""
@@ -63,20 +68,22 @@ class Slot:
         self._count[0] += 1
         return self._count[0]
 
-    def locate(self, link: Link | None) -> None:
-        """The weight is on the device of `link`, or in host memory."""
-        if link is None:
-            self.fingerprint = None
-        if self.layout.dtype != torch.float32:
-            return
-        if link is None:
-            self.master = None
-        elif self.master is None:  # Pinned, since new weights are uploaded straight from it.
-            self.master = host_memory.allocate(self.numel, torch.float32, Purpose.STATE, link)
+    def keep_on_device(self, link: Link) -> None:
+        self.host_weight = None
+        if self.master is None and self.mirror is None:
+            self.mirror = host_memory.allocate(self.numel, torch.float32, Purpose.STATE, link)
+
+    def keep_on_host(self, weight: torch.Tensor) -> None:
+        self.fingerprint = self.mirror = None
+        if self.host_weight is None or self.host_weight.address != weight.data_ptr():
+            self.host_weight = as_array(weight.detach().as_strided((self.numel,), (1,)))
+
+    def forget_weight(self) -> None:
+        self.fingerprint = self.mirror = self.host_weight = None
 
     @property
     def nbytes(self) -> int:
-        return 4 * self.numel * (len(MOMENTS) + (self.master is not None))
+        return 4 * self.numel * (len(MOMENTS) + (self.master is not None or self.mirror is not None))
 
 
 class HostState:
@@ -95,10 +102,10 @@ class HostState:
         self.entries = entries
         self._slots.clear()
 
-    def leave_device(self) -> None:
-        """Drop what serves only weights on the device. The next step makes it again if need be."""
+    def forget_weights(self) -> None:
+        """Drop every copy and alias of the weights. The next step makes them again."""
         for slot in self._slots.values():
-            slot.locate(None)
+            slot.forget_weight()
 
     def bind(self, params: Sequence[torch.Tensor]) -> list[Slot]:
         """These parameters' slots. Nothing changes if one of them is refused."""

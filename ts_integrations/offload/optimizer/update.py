@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -36,8 +36,8 @@ class Task:
     slot: Slot
     hyperparameters: Hyperparameters
     gradient: Delivery
-    weight: torch.Tensor
-    """Flat. In host memory it is updated in place, and on the device it is uploaded."""
+    device_weight: torch.Tensor | None = None
+    """Flat, and replaced by an upload. Otherwise the slot's `host_weight` is updated in place."""
     last_read: Fence | None = None
     """Of a streamed weight: the upload that may still be reading it."""
     step: float = 0
@@ -104,7 +104,8 @@ class Update:
     def _find_edits(self) -> None:
         if self._device is None:
             return
-        self._device.stepped.wait()  # It follows the last step's uploads, which read the masters.
+        # Compute may still read or edit the old weights, and the last step's uploads read the mirrors.
+        self._device.stepped.wait()
         if self._device.check is not None:
             for task, is_edited in zip(self._device.checked, self._device.check.result(), strict=True):
                 task.is_edited = is_edited
@@ -112,50 +113,44 @@ class Update:
 
     def _start(self, bucket: _Bucket, pool: HostPool) -> None:
         items: dict[bool, list[AdamItem]] = {False: [], True: []}
-        edited: list[Copy] = []
-        staged = self._stage(bucket)
+        targets = iter(self._prepare_uploads(bucket))
         for piece in bucket.pieces:
             task, slot = piece.task, piece.task.slot
-            if piece.start == 0:
-                task.gradient.wait()
-                if task.last_read is not None:
-                    task.last_read.wait()
-            master = None if slot.master is None else slot.master[piece.start : piece.stop]
-            weight = (
-                task.weight
-                if piece.stop - piece.start == slot.numel
-                else task.weight[piece.start : piece.stop]
-            )
-            is_rounded = weight.dtype != torch.float32
-            # The kernel compares a 16-bit weight in host memory with its master as it goes.
-            adopt = is_rounded and (weight.is_cpu or task.is_edited)
-            if not weight.is_cpu:
-                assert master is not None
-                copy = Copy(staged.popleft().view(weight.dtype) if is_rounded else master, weight)
-                bucket.uploads.append(copy)
-                edited += [copy] * task.is_edited
-                weight = copy.host
-            items[adopt].append((
-                as_array(weight if master is None else master),
-                piece.of(slot.exp_avg),
-                piece.of(slot.exp_avg_sq),
-                piece.of(task.gradient.array),
-                as_array(weight) if is_rounded else None,
-                self._rule(task),
-            ))  # fmt: skip
-        if edited:
-            assert self._device is not None
-            self._device.link.download(edited, Purpose.WEIGHTS, self._device.stepped).wait()
+            task.gradient.wait()
+            if task.last_read is not None:
+                task.last_read.wait()
+            weight = next(targets) if slot.host_weight is None else piece.of(slot.host_weight)
+            state = piece.of(slot.exp_avg), piece.of(slot.exp_avg_sq), piece.of(task.gradient.array)
+            if slot.master is None:
+                items[False].append((weight, *state, None, self._rule(task)))
+            else:
+                # The kernel compares a 16-bit weight with its master as it goes, if it is given the weight.
+                adopt = task.is_edited or slot.host_weight is not None
+                items[adopt].append((piece.of(slot.master), *state, weight, self._rule(task)))
         bucket.tickets = [pool.adamw(batch, adopt=adopt) for adopt, batch in items.items() if batch]
 
-    def _stage(self, bucket: _Bucket) -> collections.deque[torch.Tensor]:
-        """Room for each 16-bit device weight's new value, which has no host copy of its own."""
-        if self._device is None or self._device.staging is None:
-            return collections.deque()
-        rounded = (p for p in bucket.pieces if not p.task.weight.is_cpu and p.task.weight.itemsize == 2)
-        sizes = [2 * (piece.stop - piece.start) for piece in rounded]
-        bucket.lease = self._device.staging.lease(sum(sizes))
-        return collections.deque(bucket.lease.buffer.split(sizes) if sizes else ())
+    def _prepare_uploads(self, bucket: _Bucket) -> list[Array]:
+        """Pinned memory for each device weight's new value, holding its present one if that was edited."""
+        if self._device is None:
+            return []
+        pieces = [(piece, w) for piece in bucket.pieces if (w := piece.task.device_weight) is not None]
+        # A 16-bit weight has no host copy of its own, and passes through the staging ring.
+        sizes = [2 * (piece.stop - piece.start) for piece, _ in pieces if piece.task.slot.mirror is None]
+        staged: Iterator[torch.Tensor] = iter(())
+        if sizes:
+            assert self._device.staging is not None
+            bucket.lease = self._device.staging.lease(sum(sizes))
+            staged = iter(bucket.lease.buffer.split(sizes))
+        edited = []
+        for (task, start, stop), weight in pieces:
+            mirror = task.slot.mirror
+            host = next(staged).view(weight.dtype) if mirror is None else mirror[start:stop]
+            bucket.uploads.append(Copy(host, weight[start:stop]))
+            if task.is_edited:
+                edited.append(bucket.uploads[-1])
+        if edited:
+            self._device.link.download(edited, Purpose.WEIGHTS).wait()
+        return [as_array(copy.host) for copy in bucket.uploads]
 
     def _finish(self, bucket: _Bucket) -> None:
         for ticket in bucket.tickets:
@@ -166,13 +161,14 @@ class Update:
     def _upload(self, bucket: _Bucket) -> Fence:
         assert self._device is not None
         link = self._device.link
-        uploaded = link.upload(bucket.uploads, Purpose.WEIGHTS, self._device.stepped)
+        uploaded = link.upload(bucket.uploads, Purpose.WEIGHTS)
         if bucket.lease is not None:
             bucket.lease.waits.append(uploaded.wait)
         with torch.cuda.stream(link.upload_stream):
             for task, _, stop in bucket.pieces:
-                if stop == task.slot.numel and task.slot.fingerprint is not None:
-                    write_fingerprint(task.weight, task.slot.fingerprint)
+                weight, fingerprint = task.device_weight, task.slot.fingerprint
+                if stop == task.slot.numel and weight is not None and fingerprint is not None:
+                    write_fingerprint(weight, fingerprint)
         return Fence(link.upload_stream)
 
     def _rule(self, task: Task) -> AdamRule:
@@ -185,7 +181,7 @@ class Update:
 def _fill_buckets(tasks: Sequence[Task], bucket_bytes: int) -> list[_Bucket]:
     buckets = [_Bucket()]
     for task in tasks:
-        numel, itemsize = task.slot.numel, task.weight.itemsize
+        numel, itemsize = task.slot.numel, task.slot.layout.dtype.itemsize
         length = bucket_bytes // itemsize
         for start in range(0, numel, length):
             stop = min(start + length, numel)
