@@ -92,6 +92,12 @@ def test_the_device_option_may_not_contradict_accelerate(device, cuda):
         accelerator_for(True, {"device": device})
 
 
+def test_cpu_ranks_may_number_their_device():
+    accelerator = accelerator_for(True, cpu=True)
+    accelerator.state.device = torch.device("cpu:0")  # As under MULTI_CPU.
+    assert find_engine(accelerator.prepare(net())).device == torch.device("cpu")
+
+
 def test_a_model_split_by_device_map_is_refused(cuda):
     model = net()
     model.hf_device_map = {"embed": 0, "blocks": 1}
