@@ -21,15 +21,15 @@ def build(width, layers, overlap):
 
 
 def step(model, optimizer, batch):
-    """Seconds in forward, backward and step()."""
+    """Seconds in forward, backward and the update, which includes freeing the gradients."""
     start = time.perf_counter()
     loss = model(batch).square().mean()
     forward = time.perf_counter()
     loss.backward()
     backward = time.perf_counter()
     optimizer.step()
-    update = time.perf_counter()
     optimizer.zero_grad()
+    update = time.perf_counter()
     return forward - start, backward - forward, update - backward
 
 

@@ -10,10 +10,10 @@ namespace {
 constexpr int64_t kChunk = 1 << 16;
 
 template <class Range>
-std::shared_ptr<Job> job_over(int64_t size, Range run_range) {
-  return std::make_shared<Job>((size + kChunk - 1) / kChunk,
-                               [size, run_range = std::move(run_range)](int64_t index) {
-                                 return run_range(index * kChunk, std::min((index + 1) * kChunk, size));
+std::shared_ptr<Job> job_over(int64_t size, int64_t chunk, Range run_range) {
+  return std::make_shared<Job>((size + chunk - 1) / chunk,
+                               [size, chunk, run_range = std::move(run_range)](int64_t index) {
+                                 return run_range(index * chunk, std::min((index + 1) * chunk, size));
                                });
 }
 
@@ -24,26 +24,29 @@ std::shared_ptr<Job> adamw_job(const Kernels& kernels, std::vector<AdamItem> ite
   std::vector<int64_t> starts{0};
   for (const AdamItem& item : items) starts.push_back(starts.back() + item.size);
   const int64_t size = starts.back();
-  return job_over(size, [adamw = kernels.adamw, items = std::move(items), starts = std::move(starts), adopt](
-                            int64_t begin, int64_t end) {
-    size_t i = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1;
-    for (; starts[i] < end; ++i) {
-      adamw(items[i], adopt, std::max(begin, starts[i]) - starts[i],
-            std::min(end, starts[i + 1]) - starts[i]);
-    }
-    return 0.0;
-  });
+  // No bit of an update depends on its chunks, and long runs suit the hardware prefetcher.
+  const int64_t chunk = kChunk * std::clamp<int64_t>(size / (256 * kChunk), 1, 16);
+  return job_over(size, chunk,
+                  [adamw = kernels.adamw, items = std::move(items), starts = std::move(starts), adopt](
+                      int64_t begin, int64_t end) {
+                    size_t i = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1;
+                    for (; starts[i] < end; ++i) {
+                      adamw(items[i], adopt, std::max(begin, starts[i]) - starts[i],
+                            std::min(end, starts[i + 1]) - starts[i]);
+                    }
+                    return 0.0;
+                  });
 }
 
 std::shared_ptr<Job> accumulate_job(const Kernels& kernels, Dtype dtype, void* total, const void* addend,
                                     int64_t size, float scale) {
-  return job_over(size, [=, accumulate = kernels.accumulate](int64_t begin, int64_t end) {
+  return job_over(size, kChunk, [=, accumulate = kernels.accumulate](int64_t begin, int64_t end) {
     return accumulate(dtype, total, addend, scale, begin, end);
   });
 }
 
 std::shared_ptr<Job> squared_norm_job(const Kernels& kernels, Dtype dtype, const void* values, int64_t size) {
-  return job_over(size, [=, squared_norm = kernels.squared_norm](int64_t begin, int64_t end) {
+  return job_over(size, kChunk, [=, squared_norm = kernels.squared_norm](int64_t begin, int64_t end) {
     return squared_norm(dtype, values, begin, end);
   });
 }

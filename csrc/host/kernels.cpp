@@ -15,7 +15,7 @@ constexpr int kBlock = 32;
 constexpr int kVectors = kBlock / kWidth;
 
 // Elements ahead. The arithmetic fills the reorder window, which keeps the core from reading ahead itself.
-constexpr int kPrefetchDistance = 256;
+constexpr int kPrefetchDistance = 128;
 constexpr int kCacheLine = 64;
 
 template <class Stored>
