@@ -39,9 +39,9 @@ def medians(rows):
 
 def balanced_batch(model, optimizer, width):
     rows = 64
-    for _ in range(3):
+    for _ in range(8):
         forward, _, update = medians([step(model, optimizer, torch.randn(rows, width)) for _ in range(3)])
-        rows = max(8, round(rows * update / forward / 8) * 8)
+        rows = max(8, round(rows * update / forward / 4) * 4)
     return torch.randn(rows, width)
 
 
@@ -49,26 +49,29 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=1024)
     parser.add_argument("--layers", type=int, default=48)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=20)
     args = parser.parse_args()
     torch.set_num_threads(1)
     blocking, overlapped = (build(args.width, args.layers, overlap) for overlap in (False, True))
     batch = balanced_batch(*blocking, args.width)
 
-    phases, steps = [], []
+    rounds = []
     for _ in range(args.rounds):
-        phases += [step(*blocking, batch) for _ in range(3)]
+        phases = medians([step(*blocking, batch) for _ in range(3)])
         # The first step of a round finds no update under way, so it does not count.
-        steps += [sum(step(*overlapped, batch)) for _ in range(4)][1:]
+        steps = [sum(step(*overlapped, batch)) for _ in range(4)][1:]
         overlapped[1].synchronize()
+        rounds.append((*phases, statistics.median(steps)))
 
-    forward, backward, update = medians(phases)
-    ideal, measured = backward + max(forward, update), statistics.median(steps)
+    # A shared machine's speed drifts, so each round is compared with itself.
+    ratios = [whole / (backward + max(forward, update)) for forward, backward, update, whole in rounds]
+    low, ratio, high = statistics.quantiles(ratios, n=4)
+    forward, backward, update, whole = (1e3 * seconds for seconds in medians(rounds))
     count = sum(param.numel() for param in blocking[0].parameters())
-    print(f"{count / 1e6:.0f}M parameters, {len(batch)} rows a batch, medians of {len(steps)} steps")
-    print(f"overlap=False: forward {forward * 1e3:.0f} ms, backward {backward * 1e3:.0f} ms, ", end="")
-    print(f"update {update * 1e3:.0f} ms, in all {(forward + backward + update) * 1e3:.0f} ms")
-    print(f"overlap=True:  {measured * 1e3:.0f} ms, {measured / ideal:.2f} times backward + max(forward, update)")
+    print(f"{count / 1e6:.0f}M parameters, {len(batch)} rows a batch, medians of {args.rounds} rounds")
+    print(f"overlap=False: forward {forward:.0f} ms, backward {backward:.0f} ms, update {update:.0f} ms")
+    print(f"overlap=True:  {whole:.0f} ms in all")
+    print(f"That is {ratio:.2f} ({low:.2f} to {high:.2f}) times backward + max(forward, update).")
 
 
 if __name__ == "__main__":
