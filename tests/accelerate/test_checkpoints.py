@@ -1,11 +1,14 @@
 """save_state, load_state and save_model."""
 
+import gc
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_model
 
 from tests.accelerate.loops import EVERYTHING, accelerator_for, adamw, causal_loss, decay, loader, train
-from tests.harness.models import MiB, llama, reference_llama
+from tests.harness.models import MiB, llama, net, reference_llama
 from tests.harness.parity import assert_close, assert_same_bits, offloading, snapshot
 
 
@@ -57,6 +60,21 @@ def test_checkpoints_pass_between_stock_and_offloaded_runs(saver_offloads, cuda,
     resumed = tiny_run(not saver_offloads, EVERYTHING, seed=1)
     resumed.accelerator.load_state(tmp_path)
     assert_close(resumed.epoch(), expected)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop])
+def test_load_state_maps_the_optimizers_file_and_keeps_nothing_of_it(kind, tmp_path):
+    def is_mapped():
+        gc.collect()
+        return str(tmp_path / "optimizer.bin") in Path("/proc/self/maps").read_text()
+
+    accelerator, model, seen = accelerator_for(True, cpu=True), net(), []
+    optimizer = adamw(model, kind)
+    train(accelerator, *accelerator.prepare(model, optimizer, loader(1)))
+    accelerator.save_state(tmp_path)
+    optimizer.register_load_state_dict_pre_hook(lambda *_: seen.append(is_mapped()))
+    accelerator.load_state(tmp_path)
+    assert (seen, is_mapped()) == ([True], False)
 
 
 def test_save_model_writes_streamed_weights_that_load_strictly(cuda, tmp_path):

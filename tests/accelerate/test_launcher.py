@@ -1,6 +1,7 @@
 """The launcher's own process reads, checks and passes on the trainstream_config block."""
 
 import argparse
+import dataclasses
 import json
 import os
 
@@ -9,11 +10,12 @@ import yaml
 from accelerate import Accelerator
 from accelerate.commands import launch
 from accelerate.commands.config import load_config_from_file
+from accelerate.commands.config.config_args import ClusterConfig, SageMakerConfig
 from accelerate.commands.config.update import update_config
 
 import ts_integrations as ts
 from ts_integrations.accelerate import TrainStreamPlugin
-from ts_integrations.accelerate.plugin import VARIABLE, launched_config
+from ts_integrations.config.launch import VARIABLE, launched_config
 
 
 @pytest.fixture
@@ -36,12 +38,25 @@ def write(tmp_path):
         ("trainstream_config:\n  weights: yes\n  activations: 0.5", {"weights": True, "activations": 0.5}),
         ("trainstream_config:\n  Device-Memory: 2 GiB\n  threads:", {"device_memory": 2**31}),
         ("trainstream_config:\n  blocks: [Encoder, Decoder]", {"blocks": "Encoder,Decoder"}),
+        ("TrainStream-Config: {weights: 50%}", {"weights": 0.5}),
         ("trainstream_config: overlap=off, threads=2,", {"overlap": False, "threads": 2}),
     ],
 )
 def test_a_block_reaches_the_accelerator(text, options, write):
     load_config_from_file(write(text))
     assert Accelerator(cpu=True).trainstream_plugin.config == ts.OffloadConfig(**options)
+
+
+def test_distributed_type_no_may_be_unquoted_as_in_stock(tmp_path):
+    path = tmp_path / "launch.yaml"
+    path.write_text("distributed_type: NO\nnum_processes: 1\ntrainstream_config: {}\n")
+    load_config_from_file(str(path))
+    assert launched_config() == ts.OffloadConfig()
+
+
+def test_none_of_accelerates_own_keys_is_taken_for_a_misspelt_block():
+    fields = {field.name for kind in (ClusterConfig, SageMakerConfig) for field in dataclasses.fields(kind)}
+    assert ClusterConfig.process_config(dict.fromkeys(fields)).keys() == fields
 
 
 def test_a_json_file_has_the_same_block(tmp_path):
@@ -83,6 +98,9 @@ def test_a_plugins_options_are_laid_over_the_block_and_its_config_replaces_it(wr
         ("trainstream_config:\n  weights: 1.5", "NO", "weights=1.5 is not valid.*from 0 to 1"),
         ("trainstream_config:\n  - weights", "NO", "must be a mapping"),
         ("dynamo_config:\n  trainstream_config: {}", "NO", "inside dynamo_config.*top level"),
+        ("trainstream: {}", "NO", "'trainstream'. Did you mean 'trainstream_config'"),
+        ("train_stream_config: {}", "NO", "Did you mean 'trainstream_config'"),
+        ("trainstream_config: {}\ntrainstream-config: false", "NO", "given twice"),
         ("trainstream_config:\nweights: true", "NO", "unknown keys.*weights"),
         ("trainstream_config:", "DEEPSPEED", "cannot run with DeepSpeed.*MULTI_GPU"),
         ("trainstream_config:", "FSDP", "cannot run with FSDP.*MULTI_GPU"),

@@ -101,7 +101,7 @@ def test_cpu_ranks_may_number_their_device():
 def test_a_model_split_by_device_map_is_refused(cuda):
     model = net()
     model.hf_device_map = {"embed": 0, "blocks": 1}
-    with pytest.raises(ts.UnsupportedError, match=r"over 0, 1.*device_map=None"):
+    with pytest.raises(ts.UnsupportedError, match=r"placed this model on 0, 1.*without device_map"):
         accelerator_for(True).prepare(model)
 
 

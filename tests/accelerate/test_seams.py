@@ -1,17 +1,16 @@
-"""These fail when Accelerate or transformers moves something that the front door patches."""
+"""These fail when Accelerate moves something that the front door patches."""
 
 import importlib.metadata
 import types
 
 import accelerate.accelerator
 import pytest
-import transformers.trainer
 from accelerate import Accelerator
 from accelerate.commands.config import config_args
 
 import ts_integrations as ts
 from ts_integrations import seams
-from ts_integrations.accelerate import TrainStreamPlugin, launcher, trainer
+from ts_integrations.accelerate import TrainStreamPlugin, launcher
 from ts_integrations.accelerate import accelerator as patches
 
 
@@ -20,24 +19,21 @@ def names_the_versions(distribution):
 
 
 @pytest.mark.parametrize(
-    ("module", "door"),
-    [(accelerate.accelerator, patches), (config_args, launcher), (transformers.trainer, trainer)],
-)
-def test_every_seam_is_where_it_was(module, door):
-    assert seams.missing(module, door.SEAMS) == []
-
-
-@pytest.mark.parametrize(
-    ("distribution", "owner", "name"),
+    ("module", "expected"),
     [
-        ("accelerate", Accelerator, "prepare_optimizer"),
-        ("transformers", transformers.trainer.Trainer, "_move_model_to_device"),
+        (accelerate, patches.PACKAGE_SEAMS),
+        (accelerate.accelerator, patches.SEAMS),
+        (config_args, launcher.SEAMS),
     ],
 )
-def test_a_moved_seam_matters_only_to_someone_who_asks(distribution, owner, name, monkeypatch):
-    monkeypatch.delattr(owner, name)
+def test_every_seam_is_where_it_was(module, expected):
+    assert seams.missing(module, expected) == []
+
+
+def test_a_moved_seam_matters_only_to_someone_who_asks(monkeypatch):
+    monkeypatch.delattr(Accelerator, "prepare_optimizer")
     Accelerator(cpu=True)
-    with pytest.raises(ts.UnsupportedError, match=f"{name}.*{names_the_versions(distribution)}"):
+    with pytest.raises(ts.UnsupportedError, match=f"prepare_optimizer.*{names_the_versions('accelerate')}"):
         Accelerator(cpu=True, trainstream_plugin=TrainStreamPlugin())
 
 

@@ -9,7 +9,7 @@ import ts_integrations as ts
 from tests.accelerate.loops import forget_state
 from tests.harness.models import MiB, llama, reference_llama, tokens
 from tests.harness.parity import assert_parity, assert_same_bits, offloading, snapshot
-from ts_integrations.accelerate.plugin import VARIABLE
+from ts_integrations.config.launch import VARIABLE
 from ts_integrations.engine import find_engine
 
 EVERYTHING = "weights=true,activations=true"
@@ -115,19 +115,33 @@ def test_with_several_gpus_saved_state_is_still_read_onto_the_host(cuda, tmp_pat
     assert trainer.args.device.type == "cuda"
 
 
-@pytest.mark.parametrize(("given", "weights"), [("weights=false", False), (None, True)])
-def test_optim_args_win_over_the_block_and_one_line_is_printed(given, weights, cuda, tmp_path, capfd):
+@pytest.mark.parametrize(
+    ("given", "weights"), [("weights=false", False), ("weights=auto", "auto"), (None, True)]
+)
+def test_optim_args_win_over_the_block(given, weights, cuda, tmp_path):
     trainer = trainer_for(
         "weights=true", tmp_path, llama(), optim="trainstream_adamw", optim_args=given, max_steps=1
     )
     with offloading("gradients"):
         trainer.train()
-    assert find_engine(trainer.model).config.weights is weights
-    assert "".join(capfd.readouterr()).count("trainstream on") == 1
+    assert find_engine(trainer.model).config.weights == weights
 
 
-def test_data_parallel_is_refused(cuda, tmp_path):
-    trainer = trainer_for("true", tmp_path, llama())
-    trainer.args._n_gpu = 2
+def test_a_model_that_is_already_wrapped_keeps_its_options(cuda, tmp_path):
+    trainer = trainer_for("weights=true,threads=1", tmp_path, ts.wrap(llama(), weights=False))
+    assert find_engine(trainer.model).config == ts.OffloadConfig(weights=False, device="cuda")
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "trainstream_adamw"])
+def test_one_line_is_printed_when_evaluation_comes_before_training(optim, cuda, tmp_path, capsys):
+    trainer = trainer_for("true", tmp_path, llama(), optim=optim, max_steps=1, bf16_full_eval=True)
+    trainer.evaluate()
+    trainer.train()
+    trainer.train()
+    assert capsys.readouterr().err.count("trainstream on") == 1
+
+
+def test_data_parallel_is_refused(cuda, tmp_path, monkeypatch):
+    monkeypatch.setattr(TrainingArguments, "n_gpu", 2)
     with pytest.raises(ts.UnsupportedError, match="gpu_ids"):
-        trainer.train()
+        trainer_for("true", tmp_path, llama())

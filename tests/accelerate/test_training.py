@@ -17,10 +17,12 @@ def test_clipping_a_scheduler_and_a_short_last_window_match_stock(options, cuda)
         model = llama()
         optimizer = adamw(model)
         prepared = accelerator.prepare(model, optimizer, loader(6), decay(optimizer))
-        norms = [train(accelerator, *prepared, loss_of=causal_loss) for _ in range(2)]
-        return model, norms, optimizer.param_groups[0]["lr"]
+        norms = [train(accelerator, *prepared, loss_of=causal_loss, clip=0.01) for _ in range(2)]
+        # Adam's step hardly depends on the gradients' scale, so clipping shows in the moments.
+        moments = [optimizer.state[param]["exp_avg"] / 0.01 for param in model.parameters()]
+        return model, moments, norms, optimizer.param_groups[0]["lr"]
 
-    _, norms, rate = assert_parity(scenario)
+    *_, norms, rate = assert_parity(scenario)
     assert [len(epoch) for epoch in norms] == [2, 2]
     assert rate == pytest.approx(1e-3 * 0.8**4)
 

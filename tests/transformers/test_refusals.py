@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator, DistributedType, ParallelismConfig
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer
 
 import ts_integrations as ts
 from tests.harness.models import llama
 from tests.harness.parity import assert_same_bits
-from tests.transformers.scenarios import arguments, build
+from tests.transformers.scenarios import IS_VERSION_4, arguments, build
 from ts_integrations.transformers import TrainStreamCallback
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -34,20 +35,41 @@ def test_another_way_of_spreading_the_model_is_refused(name, value, message):
     ("name", "value", "message"),
     [
         ("distributed_type", DistributedType.FSDP, "FSDP.*MULTI_GPU"),
-        ("mixed_precision", "fp8", "Use bf16"),
-        ("device", torch.device("mps"), "CUDA devices and the CPU"),
+        ("fp8_enabled", True, "Use bf16"),
+        ("device", torch.device("mps"), "mps.*CUDA or the CPU.*--use_cpu"),
+        ("parallelism_config", ParallelismConfig(tp_size=2), "parallelism_config that splits"),
+        ("parallelism_config", ParallelismConfig(dp_replicate_size=2, dp_shard_size=2), "parallelism_config"),
     ],
 )
 def test_what_the_launcher_has_chosen_is_checked_too(monkeypatch, name, value, message):
-    monkeypatch.setattr(Accelerator, name, value)
+    create = Trainer.create_accelerator_and_postprocess
+
+    def create_and_claim(trainer):  # These set-ups need other packages, or several GPUs.
+        create(trainer)
+        monkeypatch.setattr(Accelerator, name, property(lambda self: value), raising=False)
+
+    monkeypatch.setattr(Trainer, "create_accelerator_and_postprocess", create_and_claim)
+    model = llama()
     with pytest.raises(ts.UnsupportedError, match=message):
-        build(True)
+        build(True, model=model)
+    assert model.device.type == "cpu"
+
+
+@pytest.mark.skipif(IS_VERSION_4, reason="Models say that they were sharded since transformers 5")
+@pytest.mark.parametrize("has_adapters", [False, True])
+def test_a_model_that_was_sharded_as_it_was_loaded_is_refused(has_adapters):
+    model = llama()
+    model._is_distributed_loading_by_transformers = True  # What from_pretrained sets, given several GPUs.
+    if has_adapters:
+        model = get_peft_model(model, LoraConfig())
+    with pytest.raises(ts.UnsupportedError, match=r"sharded.*without distributed_config"):
+        build(True, model=model)
 
 
 def test_a_model_that_device_map_has_split_is_refused():
     llama().save_pretrained("model")
     model = AutoModelForCausalLM.from_pretrained("model", device_map={"model": 0, "lm_head": "cpu"})
-    with pytest.raises(ts.UnsupportedError, match=r"placed on 0, cpu.*without device_map"):
+    with pytest.raises(ts.UnsupportedError, match=r"placed this model on 0, cpu.*without device_map"):
         build(True, model=model)
 
 

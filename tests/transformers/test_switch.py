@@ -21,9 +21,13 @@ pytestmark = pytest.mark.usefixtures("cuda")
 def test_the_flag_matches_stock_with_clipping_a_schedule_and_a_short_last_window(options, max_grad_norm):
     def scenario(offload):
         schedule = {"lr_scheduler_type": "cosine", "warmup_steps": 2, "num_train_epochs": 2}
-        return fit(build(offload, options, max_grad_norm=max_grad_norm, adam_beta2=0.9, **schedule))
+        trainer = build(offload, options, max_grad_norm=max_grad_norm, adam_beta2=0.9, **schedule)
+        model, history = fit(trainer)
+        # Adam's step hardly depends on the gradients' scale, so clipping shows in the moments.
+        moments = [trainer.optimizer.state[p]["exp_avg"] / (max_grad_norm or 1) for p in model.parameters()]
+        return model, moments, history
 
-    _, history = assert_parity(scenario, moves=ALL_MOVES)
+    *_, history = assert_parity(scenario, moves=ALL_MOVES)
     assert len(history) == 6
     assert all(log["grad_norm"] > 0.01 for log in history if "grad_norm" in log)
 
@@ -107,6 +111,12 @@ def test_options_from_wrap_the_flag_and_the_callback_add_up():
     assert (config.overlap, config.weights, config.threads) == (False, True, 1)
 
 
+def test_an_option_that_is_named_at_its_default_still_replaces_the_one_from_wrap():
+    model = ts.wrap(llama(), overlap=False, weights=True)
+    build(True, "weights=auto", model=model, trainer={"callbacks": [TrainStreamCallback(overlap=True)]})
+    assert find_engine(model).config.replace(device=None) == ts.OffloadConfig()
+
+
 @pytest.mark.parametrize(
     ("options", "callback", "message"),
     [
@@ -114,6 +124,7 @@ def test_options_from_wrap_the_flag_and_the_callback_add_up():
         ("activations=1.5", {}, "activations='1.5' is not valid"),
         ("weights", {}, "has no value"),
         ("threads=1", {"threads": 2}, "'threads' is given twice"),
+        ("weights=auto", {"Weights": "yes"}, "'weights' is given twice"),
         ("device=cpu", {}, "Trainer computes on cuda"),
     ],
 )

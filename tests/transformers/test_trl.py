@@ -9,6 +9,7 @@ from tests.harness.models import MiB, llama, reference_llama
 from tests.harness.parity import assert_parity, snapshot
 from tests.transformers.scenarios import ALL_MOVES, EVERYTHING, arguments, both_placements, fit
 from tests.transformers.words import save_with_tokenizer, sentences
+from ts_integrations.config.launch import VARIABLE
 from ts_integrations.engine import find_engine
 from ts_integrations.transformers import TrainStreamCallback
 
@@ -91,6 +92,21 @@ def test_dpo_streams_both_models_that_it_loads_on_a_device_smaller_than_either(s
         return result
 
     assert_parity(scenario)
+
+
+def test_the_launchers_block_alone_makes_trl_load_a_model_larger_than_the_device(
+    sim, device_limit, monkeypatch, capsys
+):
+    save_with_tokenizer(reference_llama(8), "model")
+
+    def scenario(offload):
+        if offload:
+            monkeypatch.setenv(VARIABLE, "{}")
+            device_limit(24 * MiB)
+        return snapshot(fit(sft(False, max_steps=1)))
+
+    assert_parity(scenario)
+    assert capsys.readouterr().err.count("trainstream on") == 1
 
 
 def test_trl_keeps_its_own_placement_unless_trainstream_is_asked_for(monkeypatch):

@@ -1,6 +1,7 @@
 """The patches of ``Accelerator``. Only its constructor is wrapped before somebody asks for trainstream."""
 
 import functools
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 from torch import nn
 
 from ts_integrations import seams
-from ts_integrations.accelerate import support, trainer
+from ts_integrations.accelerate import checkpoints
 from ts_integrations.accelerate.patching import around
-from ts_integrations.accelerate.plugin import TrainStreamPlugin, launched_config
+from ts_integrations.accelerate.plugin import TrainStreamPlugin
 from ts_integrations.accelerate.session import session_of
+from ts_integrations.config import launch, setups
 from ts_integrations.errors import ConfigError
 
 Method = Callable[..., Any]
@@ -26,6 +28,7 @@ SEAMS = {
     "Accelerator.load_state": [],
     "AcceleratedOptimizer": ["optimizer", "device_placement"],
 }
+PACKAGE_SEAMS = {"checkpointing.load": ["f"]}
 
 
 def register(module: ModuleType) -> None:
@@ -37,15 +40,18 @@ def _init(module: ModuleType, original: Method, self: Any, *args: Any, **kwargs:
     if plugin is None:
         original(self, *args, **kwargs)
         return
-    seams.require("accelerate", seams.missing(module, SEAMS))
+    package = sys.modules["accelerate"]
+    seams.require("accelerate", seams.missing(module, SEAMS) + seams.missing(package, PACKAGE_SEAMS))
     original(self, *args, **kwargs)
-    support.check_accelerator(self, plugin.config)
+    setups.check_accelerator(self)
+    choose_with = "the launcher's gpu_ids or use_cpu"
+    setups.check_device(self.device, plugin.config, chooser="Accelerate", choose_with=choose_with)
     around(module.Accelerator, "prepare", _prepare)
     around(module.Accelerator, "prepare_model", _prepare_model)
     around(module.Accelerator, "prepare_optimizer", functools.partial(_prepare_optimizer, module))
     around(module.Accelerator, "backward", _backward)
-    around(module.Accelerator, "load_state", _load_state)
-    trainer.register()
+    around(module.Accelerator, "load_state", checkpoints.load_state)
+    around(package.checkpointing, "load", checkpoints.load_file)
     self.trainstream_plugin = plugin
 
 
@@ -68,7 +74,7 @@ def _take_plugin(kwargs: dict[str, Any]) -> TrainStreamPlugin | None:
         raise ConfigError(f"An Accelerator takes one TrainStreamPlugin, and was given {plugins}. Keep one.")
     if plugins:
         return plugins[0]
-    config = launched_config()
+    config = launch.launched_config()
     return None if config is None else TrainStreamPlugin(config=config)
 
 
@@ -116,11 +122,4 @@ def _backward(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
     if session := session_of(self):
         with session.backward(is_last=self.sync_gradients):
             return original(self, *args, **kwargs)
-    return original(self, *args, **kwargs)
-
-
-def _load_state(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
-    """With several GPUs, Accelerate reads each whole file onto the device."""
-    if session_of(self) and kwargs.get("map_location") in (None, "on_device"):
-        kwargs["map_location"] = "cpu"
     return original(self, *args, **kwargs)

@@ -5,17 +5,16 @@ the launched processes in an environment variable.
 """
 
 import contextvars
-import json
-import os
+import difflib
+import re
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
 from ts_integrations import seams
-from ts_integrations.accelerate import support
 from ts_integrations.accelerate.patching import around
-from ts_integrations.accelerate.plugin import VARIABLE, read_block
-from ts_integrations.errors import ConfigError
+from ts_integrations.config import launch, setups
+from ts_integrations.errors import ConfigError, UnsupportedError
 
 KEY = "trainstream_config"
 SEAMS = {
@@ -39,11 +38,22 @@ def register(config_args: ModuleType) -> None:
 
 def _process_config(original: Callable[..., Any], config_dict: dict[str, Any]) -> Any:
     for name, section in config_dict.items():
-        if name != KEY and isinstance(section, Mapping) and KEY in section:  # Accelerate would ignore it.
+        if _is_key(name):
+            continue
+        if isinstance(section, Mapping) and any(map(_is_key, section)):  # Accelerate would ignore it.
             raise ConfigError(f"{KEY} is inside {name}. Move it to the top level of the file.")
-    if KEY in config_dict:
-        _taken.get({})[KEY] = config_dict.pop(KEY)
+        if difflib.get_close_matches(str(name).lower(), [KEY], cutoff=0.75):
+            raise ConfigError(f"Unknown key {name!r}. Did you mean '{KEY}'?")
+    names = list(filter(_is_key, config_dict))
+    if len(names) > 1:
+        raise ConfigError(f"The block is given twice, as {' and '.join(names)}. Keep one.")
+    if names:
+        _taken.get({})[KEY] = config_dict.pop(names[0])
     return original(config_dict)
+
+
+def _is_key(name: object) -> bool:
+    return re.sub(r"[\s_-]+", "_", str(name).lower()) == KEY
 
 
 def _load(original: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -64,12 +74,16 @@ def _load(original: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) ->
 
 
 def _export(block: object, loaded: Any) -> None:
-    config = read_block(block)
-    if config is None:
-        os.environ.pop(VARIABLE, None)
-    else:
-        support.check_launch(loaded)
-        os.environ[VARIABLE] = json.dumps(config.to_dict())
+    config = launch.read_block(block)
+    if config is not None:
+        if loaded.compute_environment != "LOCAL_MACHINE":
+            raise UnsupportedError(
+                f"Accelerate's SageMaker launcher does not pass {KEY} on to the job. Remove the block, and "
+                "give the script's Accelerator a TrainStreamPlugin."
+            )
+        if loaded.distributed_type:  # YAML reads an unquoted NO as false, which Accelerate lets pass.
+            setups.check_distributed_type(loaded.distributed_type.value)
+    launch.export(config)
 
 
 def _refuse_blocks(config_args: ModuleType, moved: list[str]) -> None:

@@ -1,14 +1,14 @@
-"""Wraps a method of someone else's class."""
+"""Wraps a method of someone else's class, or a function of their module."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-_done: set[tuple[type, str]] = set()
+_done: set[tuple[object, str]] = set()
 
 
-def around(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+def around(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """Make the method call ``wrapper(original, *args, **kwargs)``. A second call changes nothing."""
     if (owner, name) in _done:
         return

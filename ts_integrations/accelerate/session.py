@@ -10,8 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ts_integrations.accelerate import support
-from ts_integrations.config import OffloadConfig
+from ts_integrations.config import OffloadConfig, setups
 from ts_integrations.engine import Engine, OffloadedOptimizer, find_engine, wrap
 
 _ALONE = (
@@ -49,7 +48,7 @@ class Session:
             return
         engine = find_engine(model)
         if engine is None:
-            support.check_model(model)
+            setups.check_loading(model)
             engine = find_engine(wrap(model, config=self._config.replace(device=device)))
             assert engine is not None
             self._unreported.add(engine)
@@ -57,15 +56,7 @@ class Session:
             self._models.append(weakref.ref(engine.model))
         self._pair()
 
-    def evict(self, model: nn.Module) -> None:
-        """Make room for the model that replaces this one."""
-        if (engine := find_engine(model)) is not None and engine in self._live_engines():
-            engine.close(torch.device("cpu"))
-
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        for engine in self._live_engines():
-            if optimizer in engine.offloaders.optimizers and optimizer not in self._optimizers:
-                self._unreported.discard(engine)  # The transformers front door attached it, and said so.
         self._optimizers.add(optimizer)
         self._pair()
         if not isinstance(optimizer, OffloadedOptimizer):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ts_integrations.config import OffloadConfig
-from ts_integrations.engine import Engine, find_engine, wrap
+from ts_integrations.engine import Engine, OffloadedOptimizer, find_engine, wrap
 from ts_integrations.lightning.namespaces import Namespace
 
 if TYPE_CHECKING:
@@ -69,6 +69,14 @@ class FabricLifecycle(_Stock):
             self._add_optimizer(optimizer)
         self._log([engine])
         return super().setup_module(module), optimizers, scheduler
+
+    def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        entries = state.items() if isinstance(state, dict) else ()
+        self._mapped_keys = [key for key, item in entries if isinstance(item, nn.Module | OffloadedOptimizer)]
+        try:
+            return super().load_checkpoint(path, state, *args, **kwargs)
+        finally:
+            del self._mapped_keys
 
     def _add_model(self, module: nn.Module) -> Engine:
         # With move_to_device=False it has no engine yet, and computes where the user has put it.

@@ -8,7 +8,14 @@ from types import ModuleType
 from ts_integrations import seams
 from ts_integrations.errors import UnsupportedError
 
-_TRAINER_SEAMS = {
+_SHARED_SEAMS = {
+    "plugins.TorchCheckpointIO.load_checkpoint": ("path", "weights_only"),
+    "plugins.TorchCheckpointIO.save_checkpoint": ("checkpoint", "path", "storage_options"),
+    "strategies.Strategy._configure_launcher": (),
+    "strategies.Strategy.checkpoint_io.fset": (),
+}
+_TRAINER_SEAMS: dict[str, Sequence[str]] = {
+    **_SHARED_SEAMS,
     "core.optimizer.LightningOptimizer.optimizer": (),
     "core.optimizer._MockOptimizer": (),
     "loops._FitLoop._should_accumulate": (),
@@ -16,7 +23,6 @@ _TRAINER_SEAMS = {
     "strategies.DDPStrategy.__init__": ("parallel_devices", "cluster_environment", "precision_plugin"),
     "strategies.DDPStrategy.set_world_ranks": (),
     "strategies.SingleDeviceStrategy.__init__": ("device", "precision_plugin"),
-    "strategies.Strategy._configure_launcher": (),
     "strategies.Strategy.lightning_module_state_dict": (),
     "strategies.Strategy.load_optimizer_state_dict": ("checkpoint",),
     "strategies.Strategy.model_to_device": (),
@@ -28,11 +34,12 @@ _TRAINER_SEAMS = {
     "strategies.Strategy.tensor_init_context": ("empty_init",),
     "strategies.Strategy.training_step": (),
 }
-_FABRIC_SEAMS = {
+_FABRIC_SEAMS: dict[str, Sequence[str]] = {
+    **_SHARED_SEAMS,
     "strategies.DDPStrategy.__init__": ("parallel_devices", "cluster_environment", "precision"),
     "strategies.DDPStrategy._set_world_ranks": (),
     "strategies.SingleDeviceStrategy.__init__": ("device", "precision"),
-    "strategies.Strategy._configure_launcher": (),
+    "strategies.Strategy.load_checkpoint": ("path", "state"),
     "strategies.Strategy.module_init_context": ("empty_init",),
     "strategies.Strategy.module_to_device": ("module",),
     "strategies.Strategy.setup_module": ("module",),

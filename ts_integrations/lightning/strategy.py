@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ts_integrations.config import OffloadConfig
-from ts_integrations.errors import ConfigError, UnsupportedError
+from ts_integrations.config import OffloadConfig, setups
+from ts_integrations.lightning.checkpoints import DefaultCheckpointIO
 from ts_integrations.lightning.fabric import FabricLifecycle
 from ts_integrations.lightning.namespaces import NAMESPACES, Namespace, namespace_of
 from ts_integrations.lightning.trainer import TrainerLifecycle
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 else:
     _AnyStrategy = object
 
+_CHOOSERS = "accelerator= and devices="
 _OPTIONS = tuple(field.name for field in dataclasses.fields(OffloadConfig))
 _DDP_ARGUMENTS = (
     "start_method",
@@ -82,7 +83,8 @@ class TrainStreamStrategy(_AnyStrategy):  # type: ignore[misc]
         # DDPStrategy is wrong for one device: it would shuffle through a DistributedSampler, and
         # Tuner.scale_batch_size refuses it.
         namespace, devices, layer_sync = self._namespace, self.parallel_devices, self._layer_sync
-        _check_devices(devices, self.config)
+        for device in devices:
+            setups.check_device(device, self.config, chooser="Lightning", choose_with=_CHOOSERS)
         filled = self.__dict__
         num_nodes = filled.pop("_num_nodes", self.num_nodes)  # Fabric sets the private name.
         is_parallel = len(devices) > 1 or num_nodes > 1
@@ -105,21 +107,6 @@ class TrainStreamStrategy(_AnyStrategy):  # type: ignore[misc]
         (self._set_world_ranks if namespace.is_fabric else self.set_world_ranks)()
 
 
-def _check_devices(devices: list[torch.device], config: OffloadConfig) -> None:
-    for device in devices:
-        if not isinstance(device, torch.device) or device.type not in ("cuda", "cpu"):
-            raise UnsupportedError(
-                f"trainstream offloads from CUDA devices, and Lightning chose {device}. "
-                "Pass accelerator='cuda' or accelerator='cpu', or choose another strategy."
-            )
-        asked = config.device
-        if asked is not None and (asked.type != device.type or asked.index not in (None, device.index)):
-            raise ConfigError(
-                f"Option device={asked} disagrees with {device}, which Lightning chose. "
-                "Leave it out, and choose with Lightning's accelerator= and devices=."
-            )
-
-
 @functools.cache
 def _strategy_class(requested: type, namespace: Namespace, is_parallel: bool) -> type[Any]:
     """`requested` is TrainStreamStrategy or a user's subclass, whose overrides come first."""
@@ -131,7 +118,7 @@ def _strategy_class(requested: type, namespace: Namespace, is_parallel: bool) ->
         return _blank, (requested, namespace.name, is_parallel), self.__getstate__()
 
     members = {"__module__": requested.__module__, "__reduce__": reduce}
-    return type(requested.__name__, (requested, lifecycle, stock), members)
+    return type(requested.__name__, (requested, lifecycle, DefaultCheckpointIO, stock), members)
 
 
 def _blank(requested: type, name: str, is_parallel: bool) -> object:

@@ -24,6 +24,7 @@ class TrainerLifecycle(_Stock):
 
     config: OffloadConfig
     _namespace: Namespace
+    _mapped_keys = ("state_dict", "optimizer_states")
 
     @property
     def _engine(self) -> Engine | None:

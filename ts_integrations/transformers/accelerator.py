@@ -14,10 +14,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ts_integrations import seams
-from ts_integrations.config import OffloadConfig
 from ts_integrations.engine import Engine, find_engine, wrap
 from ts_integrations.errors import UnsupportedError
 from ts_integrations.transformers import refusals
+from ts_integrations.transformers.request import Request
 
 _SEAMS = {
     "prepare_model": ["model", "device_placement", "evaluation_mode"],
@@ -33,28 +33,31 @@ class _Models(weakref.WeakSet[nn.Module]):
 
 
 class OffloadingAccelerator(Accelerator):  # type: ignore[misc]
-    _offload_config: OffloadConfig
+    _request: Request
     _offloaded: _Models
     _trained: _Models
 
     @classmethod
-    def adopt(cls, accelerator: Accelerator, config: OffloadConfig) -> "OffloadingAccelerator":
+    def adopt(cls, accelerator: Accelerator, request: Request) -> "OffloadingAccelerator":
         """Convert it in place: Trainer has already handed out its bound methods."""
         if not isinstance(accelerator, cls):
             stock = type(accelerator)
             accelerator.__class__ = cls if stock is Accelerator else type(stock.__name__, (cls, stock), {})
             accelerator._offloaded, accelerator._trained = _Models(), _Models()
+            vars(accelerator).pop("trainstream_plugin", None)  # The launcher's block is in `request`.
         assert isinstance(accelerator, cls)
-        accelerator._offload_config = config
+        accelerator._request = request
         return accelerator
 
     def place(self, model: nn.Module, *, trains: bool = True) -> None:
         """Put the model on the device as far as it fits. Options that it was wrapped with before stay."""
-        options = {**self._offload_config.to_dict(), "device": self.device}
-        if not trains:
-            options.pop("blocks", None)  # They name the layers of the model that trains.
         refusals.check_placement(model, self.device)
-        wrap(model, **options)
+        engine = find_engine(model)
+        wrapped = None if engine is None else engine.config
+        config = self._request.config(wrapped)
+        if not trains:  # The request names the layers of the model that trains.
+            config = config.replace(blocks=None if wrapped is None else wrapped.blocks)
+        wrap(model, config=config, device=self.device)
         self._offloaded.add(model)
         if trains:
             self._trained.add(model)

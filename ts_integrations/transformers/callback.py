@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers.trainer_callback import TrainerCallback
 
-from ts_integrations.config import OffloadConfig
+from ts_integrations.config import OffloadConfig, given_options
 from ts_integrations.engine import find_engine
 from ts_integrations.errors import UnsupportedError
 
@@ -21,6 +21,7 @@ class TrainStreamCallback(TrainerCallback):
 
     def __init__(self, *, config: OffloadConfig | None = None, **options: Any) -> None:
         self.config = OffloadConfig.resolve(config, options)
+        self.options = given_options(self.config.to_dict()) | given_options(options)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         engine = find_engine(kwargs["model"])

@@ -2,31 +2,40 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from ts_integrations.config import OffloadConfig
+from ts_integrations.config import OffloadConfig, given_options, launch
 from ts_integrations.errors import ConfigError
 from ts_integrations.transformers.callback import TrainStreamCallback
 from ts_integrations.transformers.optimizer_name import NAME
 
 
-def requested(args: Any, callbacks: Iterable[object] | None) -> OffloadConfig | None:
-    """The options of ``--optim_args`` and of the callbacks together, or None if nobody has asked."""
-    configs = [OffloadConfig.parse(args.optim_args)] if getattr(args, "optim", None) == NAME else []
+class Request(NamedTuple):
+    block: OffloadConfig | None  # The launcher's. A model that is already wrapped has its own instead.
+    options: dict[str, Any]  # Those that the switches name, laid over either.
+
+    def config(self, wrapped: OffloadConfig | None = None) -> OffloadConfig:
+        return OffloadConfig.resolve(wrapped or self.block, self.options)
+
+
+def requested(args: Any, callbacks: Iterable[object] | None) -> Request | None:
+    """What the launcher, ``--optim_args`` and the callbacks ask for, or None if nobody has asked."""
+    switches = [given_options(args.optim_args)] if getattr(args, "optim", None) == NAME else []
     for callback in callbacks or ():
         if isinstance(callback, type) and issubclass(callback, TrainStreamCallback):
             callback = callback()  # Trainer takes classes too.
         if isinstance(callback, TrainStreamCallback):
-            configs.append(callback.config)
+            switches.append(callback.options)
     options: dict[str, Any] = {}
-    for config in configs:
-        for name, value in config.to_dict().items():
+    for switch in switches:
+        for name, value in switch.items():
             if options.setdefault(name, value) != value:
                 raise ConfigError(
                     f"Option '{name}' is given twice, as {options[name]!r} and {value!r}. "
                     "Give it either in optim_args or to one TrainStreamCallback."
                 )
-    return OffloadConfig(**options) if configs else None
+    block = launch.launched_config()
+    return Request(block, options) if switches or block is not None else None
 
 
 def switches_in_call(

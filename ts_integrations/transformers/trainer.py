@@ -24,7 +24,7 @@ SEAMS = {
     "get_optimizer_cls_and_kwargs": ["args", "model"],
     "_load_optimizer_and_scheduler": ["checkpoint"],
 }
-_CONFIG = "_trainstream_config"
+_REQUEST = "_trainstream_request"
 
 Method = Callable[..., Any]
 _moved: list[str] = []
@@ -56,21 +56,21 @@ def _around(stock: Method, replacement: Method) -> Method:
 def _init(stock: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     """Trainer moves the model before it looks at its callbacks, so they are read here."""
     training_args, callbacks = switches_in_call(stock, args, kwargs)
-    config = requested(training_args, callbacks)
-    if config is not None:
+    request = requested(training_args, callbacks)
+    if request is not None:
         seams.require("transformers", _moved)
         refusals.check_arguments(training_args)
-        vars(trainer)[_CONFIG] = config
+        vars(trainer)[_REQUEST] = request
     stock(trainer, *args, **kwargs)
-    if config is not None:
+    if request is not None:
         _accelerator(trainer).place(trainer.model)  # Trainer leaves some models where they are.
 
 
 def _train(stock: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A callback may have been added, or the arguments changed, since the Trainer was built."""
-    config = requested(trainer.args, trainer.callback_handler.callbacks)
-    if config is not None and config != vars(trainer).get(_CONFIG):
-        vars(trainer)[_CONFIG] = config
+    request = requested(trainer.args, trainer.callback_handler.callbacks)
+    if request is not None and request != vars(trainer).get(_REQUEST):
+        vars(trainer)[_REQUEST] = request
         accelerator = _accelerator(trainer)
         if trainer.model_init is None:  # Otherwise a new model is about to be placed.
             accelerator.place(trainer.model)
@@ -78,7 +78,7 @@ def _train(stock: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _move_model(stock: Method, trainer: Any, model: nn.Module, device: torch.device) -> None:
-    if _CONFIG not in vars(trainer):
+    if _REQUEST not in vars(trainer):
         stock(trainer, model, device)
         return
     accelerator = _accelerator(trainer)
@@ -103,7 +103,7 @@ def _choose_optimizer(stock: Method, args: Any, model: nn.Module | None = None) 
 
 def _resume(stock: Method, trainer: Any, checkpoint: str | None) -> None:
     """With several ranks, Trainer would load the whole optimizer state onto each GPU."""
-    if _CONFIG in vars(trainer) and checkpoint is not None:
+    if _REQUEST in vars(trainer) and checkpoint is not None:
         optimizer, scheduler = Path(checkpoint, "optimizer.pt"), Path(checkpoint, "scheduler.pt")
         if optimizer.is_file() and scheduler.is_file():
             # Mapped, the file is no second copy of the state in RAM.
@@ -117,7 +117,7 @@ def _accelerator(trainer: Any) -> "OffloadingAccelerator":
     # Trainer can be imported where Accelerate is not installed.
     from ts_integrations.transformers import accelerator
 
-    config = vars(trainer)[_CONFIG]
+    request = vars(trainer)[_REQUEST]
     seams.require("accelerate", accelerator.MOVED)
-    refusals.check_accelerator(trainer.accelerator, trainer.args, config)
-    return accelerator.OffloadingAccelerator.adopt(trainer.accelerator, config)
+    refusals.check_accelerator(trainer.accelerator, trainer.args, request.config())
+    return accelerator.OffloadingAccelerator.adopt(trainer.accelerator, request)
