@@ -9,9 +9,16 @@ from nox.command import CommandFailed
 
 OLDEST_TORCH = "2.11.0"
 SIMULATOR_TORCH = "2.13.0"
-OLDEST_FRAMEWORKS = ("transformers==4.57.*", "accelerate==1.15.*", "lightning==2.6.*")
+OLDEST_FRAMEWORKS = (
+    "transformers==4.57.1",  # 4.57.0 was withdrawn.
+    "accelerate==1.15.0",
+    "lightning==2.6.0",
+    "pytorch-lightning==2.6.0",
+)
+PACKAGES = ("torch", "transformers", "accelerate", "lightning", "pytorch-lightning", "trl", "peft")
 FRONT_DOORS = ("tests/lightning", "tests/transformers", "tests/accelerate", "tests/test_autoload.py")
 CORE = ("tests/offload", "tests/engine")
+PRINT_VERSIONS = "import importlib.metadata as m, sys; print(*(f'{p}=={m.version(p)}' for p in sys.argv[1:]))"
 
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
@@ -31,7 +38,7 @@ def oldest_frameworks(session: nox.Session) -> None:
 
 @nox.session
 def newest(session: nox.Session) -> None:
-    run_tests(session, ("--upgrade", "torch", "transformers", "accelerate", "lightning"), FRONT_DOORS + CORE)
+    run_tests(session, ("--upgrade", *PACKAGES), FRONT_DOORS + CORE)
 
 
 def install_torch(session: nox.Session, version: str) -> None:
@@ -43,5 +50,6 @@ def install_torch(session: nox.Session, version: str) -> None:
 
 def run_tests(session: nox.Session, versions: tuple[str, ...], paths: tuple[str, ...]) -> None:
     session.install(*versions, ".[test]")
+    session.run("python", "-c", PRINT_VERSIONS, *PACKAGES, log=False)
     environment = {"OMP_NUM_THREADS": "1", "CI": None}
     session.run("python", "-m", "pytest", "-q", *(session.posargs or paths), env=environment)
