@@ -14,6 +14,7 @@ OLDEST_FRAMEWORKS = (
     "accelerate==1.15.0",
     "lightning==2.6.0",
     "pytorch-lightning==2.6.0",
+    "datasets==5.0.1",  # The last that installs beside transformers 4. pip would try every TRL instead.
 )
 PACKAGES = ("torch", "transformers", "accelerate", "lightning", "pytorch-lightning", "trl", "peft")
 FRONT_DOORS = ("tests/lightning", "tests/transformers", "tests/accelerate", "tests/test_autoload.py")
