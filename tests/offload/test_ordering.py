@@ -9,11 +9,14 @@ from torch import nn
 
 import ts_integrations as ts
 from tests.harness import loops, models
-from tests.harness.parity import assert_parity, assert_same_bits
+from tests.harness.parity import assert_parity, assert_same_bits, snapshot
+from ts_integrations.engine import find_engine
 from ts_integrations.offload.activations.slabs import SlabPool
 from ts_integrations.offload.activations.stash import Stash
+from ts_integrations.offload.optimizer.edits import new_fingerprint, write_fingerprint
 from ts_integrations.offload.optimizer.update import Update
-from ts_integrations.offload.weights import WeightHome
+from ts_integrations.offload.weights import WeightHome, home_of, parameter
+from ts_integrations.planning.placement import Placement
 from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.host_memory import _Region
 from ts_integrations.runtime.link import Copy, Link, Purpose
@@ -36,6 +39,11 @@ def slow_worker(monkeypatch):
 
 def _pinned(link, value=1.0):
     return host_memory.allocate(1024, torch.float32, Purpose.STATE, link).fill_(value)
+
+
+def _allocated():
+    gc.collect()
+    return torch.cuda.memory_allocated()
 
 
 def test_a_dropped_queue_orders_its_tensors_first(link):
@@ -247,6 +255,166 @@ def test_paged_state_is_complete_when_it_is_read_or_paged_in_on_another_stream(l
     param = nn.Parameter(torch.zeros(1024, device=link.device))
     _, optimizer = ts.wrap(nn.ParameterList([param]), torch.optim.SGD([param], momentum=0.5), gradients=False)
     param.grad = torch.ones_like(param)
-    for _ in range(2):
+    optimizer.step()
+    side = torch.cuda.Stream()
+    side.wait_stream(link.compute_stream)
+    with torch.cuda.stream(side):
         optimizer.step()
     assert_same_bits(optimizer.state[param]["momentum_buffer"], torch.full((1024,), 1.5))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop])
+def test_state_that_is_replaced_is_left_complete(link, slow_worker, kind):
+    param = nn.Parameter(torch.zeros(1024, device=link.device))
+    _, optimizer = ts.wrap(nn.ParameterList([param]), kind([param]))
+    for _ in range(3):
+        param.sum().backward()
+        entry = optimizer.state[param]
+        optimizer.step()
+    optimizer.state = {}
+    kept = snapshot(entry)
+    optimizer.synchronize()
+    assert_same_bits(kept, entry)
+
+
+def test_a_step_leaves_no_paged_state_on_the_device(link):
+    param = nn.Parameter(torch.zeros(1024, device=link.device))
+    _, optimizer = ts.wrap(nn.ParameterList([param]), torch.optim.SGD([param], momentum=0.5), gradients=False)
+    param.grad = torch.ones_like(param)
+    before = _allocated()
+    optimizer.step()
+    assert _allocated() == before
+
+
+def test_a_norm_frees_the_gradients_that_it_has_waited_for(link):
+    param, _ = _gradient(link.device)
+    before = _allocated()
+    param.grad.norm()
+    assert _allocated() == before - param.nbytes
+
+
+def test_a_step_starts_only_after_the_last_job_has_ended(link, monkeypatch):
+    param, optimizer = _gradient(link.device)
+    run, ended = Update.run, []
+    monkeypatch.setattr(Update, "run", lambda *args: (run(*args), time.sleep(0.05), ended.append(True)))
+    optimizer.step()
+    param.grad = None
+    optimizer.step()
+    assert ended
+
+
+def test_a_fingerprint_may_be_dropped_while_it_is_written(link):
+    weight = torch.ones(1024, device=link.device)
+    fingerprint = new_fingerprint(weight, link)
+    link.after_compute().order(link.upload_stream)
+    with torch.cuda.stream(link.upload_stream):
+        write_fingerprint(weight, fingerprint)
+    del fingerprint
+    link.upload_stream.synchronize()
+
+
+def test_a_staging_slot_is_not_refilled_during_its_upload(link):
+    numel = 1 << 20  # Twice as many buckets as the ring has slots.
+    param = nn.Parameter(torch.zeros(numel, dtype=torch.bfloat16, device=link.device))
+    optimizer = ts.OffloadAdamW([param], lr=1.0, weight_decay=0.0)
+    param.sum().backward()
+    optimizer.step()
+    assert param.eq(-1).all()
+
+
+def _overlapping(param):
+    """Returns an optimizer whose third step is under way. Each step takes 1 from every element."""
+    optimizer = ts.OffloadAdamW([param], lr=1.0, weight_decay=0.0)
+    for _ in range(3):
+        param.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return optimizer
+
+
+def _unseen(function, param):
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(param)
+
+
+def test_state_is_read_only_after_the_update(link, slow_worker):
+    param = nn.Parameter(torch.zeros(1024, device=link.device))
+    assert _overlapping(param).state[param]["exp_avg"][0] == pytest.approx(0.271)
+
+
+def test_compiling_anything_finishes_the_update_first(link, slow_worker):
+    param = nn.Parameter(torch.zeros(1024, device=link.device))
+    _optimizer = _overlapping(param)
+    torch.compile(lambda x: x + 1, backend="eager")(torch.zeros(1))
+    torch.compiler.reset()
+    assert _unseen(torch.mean, param).item() == pytest.approx(-3)
+
+
+def test_the_update_is_finished_when_an_unseen_read_is_reported(link, slow_worker):
+    param = nn.Parameter(torch.zeros(1024, device=link.device))
+    _optimizer = _overlapping(param)
+    with pytest.raises(ts.TrainStreamError, match="overlap=False"):
+        _unseen(lambda param: param.view(-1), param).backward(torch.ones(1024, device=link.device))
+    assert _unseen(torch.mean, param).item() == pytest.approx(-3)
+
+
+def _streamed(param):
+    parameter.stream(param, param.detach(), param.device)
+    return param
+
+
+READS = {
+    "on the device": lambda param: param.clone(),
+    "on the host": lambda param: param.cpu(),
+    "moved to the host": lambda param: (parameter.unstream(param, torch.device("cpu")), param)[1],
+}
+
+
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+def test_a_streamed_weight_is_read_only_after_its_update(link, slow_worker, read):
+    param = _streamed(nn.Parameter(torch.zeros(1024, device=link.device)))
+    _optimizer = _overlapping(param)
+    assert read(param).mean().item() == pytest.approx(-3)
+
+
+def test_a_streamed_weight_is_stored_after_its_prefetch_and_after_compute(link):
+    home = WeightHome(torch.ones(1024), link.device)
+    home.prefetch()
+    home.store(torch.full((1024,), 2.0, device=link.device))
+    assert home.load().sum() == 2048
+
+
+def test_a_streamed_weight_is_not_updated_during_its_upload_for_another_stream(link):
+    param = _streamed(nn.Parameter(torch.zeros(1024, device=link.device)))
+    optimizer, side = _overlapping(param), torch.cuda.Stream()
+    param.sum().backward()
+    with torch.cuda.stream(side):
+        mean = param.detach().mean()
+    optimizer.step()
+    optimizer.synchronize()
+    side.synchronize()
+    assert mean.item() == pytest.approx(-3)
+
+
+def test_two_optimizers_take_turns_on_a_weight_that_has_begun_to_stream(link, slow_worker):
+    param = nn.Parameter(torch.zeros(1024, device=link.device))
+    optimizers = [ts.OffloadAdamW([param], lr=1.0, weight_decay=0.0, gradients=False) for _ in range(2)]
+    param.grad = torch.ones_like(param)
+    for optimizer in optimizers:
+        optimizer.step()
+    _streamed(param)
+    for optimizer in optimizers:
+        optimizer.step()
+    assert param.mean().item() == pytest.approx(-4)
+
+
+def test_weights_that_are_told_to_leave_during_an_update_do_leave(link, monkeypatch):
+    model, optimizer = loops.build(True, link.device, weights="auto")
+    loops.train(model, optimizer)
+    loops.backward(model, 0)
+    weight, finish = model.blocks[0].up.weight, Update._finish
+    assert home_of(weight) is None
+    monkeypatch.setattr(Update, "_finish", lambda *args: (finish(*args), time.sleep(0.05)))
+    optimizer.step()
+    find_engine(model).offloaders.apply(Placement(resident_blocks=0))
+    assert home_of(weight) is not None
