@@ -101,7 +101,7 @@ def test_a_resumed_loop_has_the_bits_of_the_unbroken_one(cuda, options, tmp_path
     fabric_loop(fabric, unbroken, optimizer, range(2, 5))
 
     fabric, resumed, optimizer = start(1)
-    fabric.load(tmp_path / "state.ckpt", {"model": resumed, "optimizer": optimizer}, weights_only=True)
+    fabric.load(tmp_path / "state.ckpt", {"model": resumed, "optimizer": optimizer})
     fabric_loop(fabric, resumed, optimizer, range(2, 5))
     assert_same_bits(resumed, unbroken)
 
