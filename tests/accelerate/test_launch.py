@@ -76,6 +76,13 @@ def test_accelerates_own_test_of_gradient_accumulation_passes_offloaded(cuda, tm
     assert "trainstream on cuda" in launch(file, script, variables=simulator.environment()).stderr
 
 
+def test_accelerates_own_general_test_passes_offloaded_on_the_cpu(tmp_path):
+    file = tmp_path / "launch.yaml"
+    file.write_text("distributed_type: NO\nnum_processes: 1\ntrainstream_config: {}\n")
+    script = path_in_accelerate_package("test_utils", "scripts", "test_script.py")
+    assert "trainstream on cpu" in launch(file, script, variables=NO_GPU).stderr
+
+
 def test_the_example_lowers_a_pretrained_models_loss():
     example = ROOT / "examples" / "accelerate_loop"
     result = launch(f"{example}.yaml", f"{example}.py", "--steps=2", "--length=32", variables={})
