@@ -2,6 +2,7 @@
 #pragma once
 
 #include <math.h>
+#include <stdint.h>
 
 #include "inline.h"
 
@@ -26,6 +27,7 @@ struct AdamRule {
   float inverse_sqrt_correction2;
   float eps;
   float step_size;
+  uint32_t step;  // seeds the rounding of compact moments
   // Decided here, since comparing floats in the loop competes with its arithmetic.
   bool scales_grad;
   bool has_l2_decay;
@@ -51,6 +53,7 @@ TS_INLINE AdamRule make_adam_rule(const AdamOptions& options) {
   rule.inverse_sqrt_correction2 = 1 / sqrt(1 - pow(options.beta2, options.step));
   rule.eps = options.eps;
   rule.step_size = options.lr / (1 - pow(options.beta1, options.step));
+  rule.step = fmin(options.step, UINT32_MAX);
   rule.scales_grad = rule.grad_scale != 1;
   rule.has_l2_decay = rule.l2_decay != 0;
   return rule;

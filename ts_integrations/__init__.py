@@ -14,6 +14,7 @@ from ts_integrations.errors import (
     BudgetError,
     CheckpointError,
     ConfigError,
+    DiskError,
     TrainStreamError,
     TrainStreamWarning,
     UnsupportedError,
@@ -23,7 +24,7 @@ from ts_integrations.offload.blocks import find_blocks
 from ts_integrations.offload.gradients import GradientOffloader
 from ts_integrations.offload.optimizer import OffloadAdamW, allow_optimizer
 from ts_integrations.runtime.host_memory import pinned_stats
-from ts_integrations.runtime.link import transfer_stats
+from ts_integrations.runtime.traffic import transfer_stats
 
 __version__ = importlib.metadata.version("ts-integrations")
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "BudgetError",
     "CheckpointError",
     "ConfigError",
+    "DiskError",
     "GradientOffloader",
     "OffloadAdamW",
     "OffloadConfig",

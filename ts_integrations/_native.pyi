@@ -1,4 +1,21 @@
+import enum
 from collections.abc import Sequence
+
+class Encoding(enum.Enum):
+    """The last two hold a first and a second moment, in blocks of 32 elements and 34 bytes."""
+
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    FLOAT16 = 2
+    INT8_BLOCKS = 3
+    UINT8_BLOCKS = 4
+
+def bytes_of(encoding: Encoding, size: int) -> int: ...
+def convert(target: Array, source: Array) -> None:
+    """From float32 to blocks, rounding to nearest, or back. A value that came from a block stays exact."""
+
+def from_bytes(capsule: object, encoding: Encoding, size: int, position: int) -> Array:
+    """Like `from_dlpack`, for a uint8 tensor that starts with `size` elements in this encoding."""
 
 def instruction_sets() -> list[str]:
     """The builds of the kernels that this CPU runs, best first."""
@@ -7,7 +24,7 @@ def from_dlpack(capsule: object) -> Array:
     """Wrap the DLPack capsule of a tensor that the caller knows to be contiguous and in host memory."""
 
 class Array:
-    """A run of float32, bfloat16 or float16 elements in host memory, which it keeps alive."""
+    """A run of elements in host memory, which it keeps alive."""
 
     @property
     def address(self) -> int: ...

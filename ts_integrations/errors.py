@@ -25,5 +25,13 @@ class BudgetError(TrainStreamError):
         self.needed_bytes = needed_bytes
 
 
+class DiskError(TrainStreamError):
+    """``offload_dir`` is missing, read-only, full or failing."""
+
+    def __init__(self, message: str, needed_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.needed_bytes = needed_bytes
+
+
 class TrainStreamWarning(UserWarning):
-    """Training goes on with the same result, but more slowly than it could."""
+    """Training goes on with the same result, but more slowly or in more memory than it could."""

@@ -9,6 +9,8 @@
 namespace ts {
 
 const char* dtype_name(Dtype dtype);
+bool is_in_blocks(Dtype dtype);
+int64_t bytes_of(Dtype dtype, int64_t size);
 
 // A run of elements in host memory, and the Python object that keeps it alive. Copy and destroy it only
 // while holding the GIL.
@@ -17,14 +19,16 @@ struct Array {
   char* data;
   int64_t size;
   Dtype dtype;
+  int64_t position = 0;  // of the first element in the tensor that this is a part of
 
   // The caller vouches that the tensor is contiguous and in host memory. DLPack's device type is no guide:
   // pinned memory is reported under several.
   static Array from_dlpack(nanobind::capsule capsule);
+  // Reads the start of a tensor of bytes as `size` elements.
+  static Array from_bytes(nanobind::capsule capsule, Dtype dtype, int64_t size, int64_t position);
 
   Array slice(int64_t start, int64_t stop) const;
-  int64_t element_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
-  int64_t nbytes() const { return size * element_bytes(); }
+  int64_t nbytes() const { return bytes_of(dtype, size); }
   uintptr_t address() const { return reinterpret_cast<uintptr_t>(data); }
 };
 

@@ -19,6 +19,16 @@ NB_MODULE(_native, module) {
   // An optimizer that is still alive at exit is no leak to tell a user about.
   nb::set_leak_warnings(false);
 
+  nb::enum_<Dtype>(module, "Encoding")
+      .value("FLOAT32", Dtype::kFloat32)
+      .value("BFLOAT16", Dtype::kBFloat16)
+      .value("FLOAT16", Dtype::kFloat16)
+      .value("INT8_BLOCKS", Dtype::kInt8Blocks)
+      .value("UINT8_BLOCKS", Dtype::kUInt8Blocks);
+
+  module.def("bytes_of", bytes_of, "encoding"_a, "size"_a);
+  module.def("convert", convert, "target"_a, "source"_a);
+  module.def("from_bytes", Array::from_bytes, "capsule"_a, "encoding"_a, "size"_a, "position"_a);
   module.def("instruction_sets", instruction_sets);
   module.def("from_dlpack", Array::from_dlpack, "capsule"_a);
 

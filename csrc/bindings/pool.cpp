@@ -15,25 +15,32 @@ constexpr auto kWrite = Operands::Access::kWrite;
 // How long Ctrl-C can go unnoticed in a wait.
 constexpr std::chrono::milliseconds kSignalInterval(50);
 
+void require_floats(const char* role, const Array& array, const Operands& operands) {
+  if (is_in_blocks(array.dtype)) operands.refuse(role, "is in blocks of int8, which only moments may be.");
+}
+
 AdamItem checked_item(const Pool::Update& update, Operands& operands) {
   const auto& [master, exp_avg, exp_avg_sq, grad, weight, rule] = update;
   const int64_t size = master.size;
-  const auto state = [&](const char* role, const Array& array) {
-    return static_cast<float*>(operands.add(role, array, kWrite, Dtype::kFloat32, size));
-  };
+  const bool is_compact = exp_avg.dtype == Dtype::kBFloat16 || exp_avg.dtype == Dtype::kInt8Blocks;
+  const Dtype first = is_compact ? exp_avg.dtype : Dtype::kFloat32;
+  const Dtype second = first == Dtype::kInt8Blocks ? Dtype::kUInt8Blocks : first;
+  require_floats("grad", grad, operands);
   if (grad.dtype == Dtype::kFloat32 && weight) {
     operands.refuse("weight", "must be None with a float32 grad: the master is the weight.");
   }
   if (grad.dtype != Dtype::kFloat32 && !weight) {
     operands.refuse("weight", std::string("is None. It must be ") + dtype_name(grad.dtype) + ", like grad.");
   }
-  return {state("master", master),
-          state("exp_avg", exp_avg),
-          state("exp_avg_sq", exp_avg_sq),
+  return {static_cast<float*>(operands.add("master", master, kWrite, Dtype::kFloat32, size)),
+          operands.add("exp_avg", exp_avg, kWrite, first, size),
+          operands.add("exp_avg_sq", exp_avg_sq, kWrite, second, size),
           operands.add("grad", grad, kRead, grad.dtype, size),
           weight ? operands.add("weight", *weight, kWrite, grad.dtype, size) : nullptr,
           grad.dtype,
+          first,
           size,
+          exp_avg.position,
           rule};
 }
 
@@ -102,6 +109,7 @@ Ticket Pool::adamw(const std::vector<Update>& updates, bool adopt) {
 
 Ticket Pool::accumulate(const Array& total, const Array& addend, double scale) {
   Operands operands;
+  require_floats("total", total, operands);
   operands.add("total", total, kWrite, total.dtype, total.size);
   operands.add("addend", addend, kRead, total.dtype, total.size);
   return submit(accumulate_job(kernels_, total.dtype, total.data, addend.data, total.size, scale),
@@ -110,6 +118,7 @@ Ticket Pool::accumulate(const Array& total, const Array& addend, double scale) {
 
 Ticket Pool::squared_norm(const Array& array) {
   Operands operands;
+  require_floats("array", array, operands);
   operands.add("array", array, kRead, array.dtype, array.size);
   return submit(squared_norm_job(kernels_, array.dtype, array.data, array.size), std::move(operands));
 }
@@ -118,6 +127,24 @@ Ticket Pool::submit(std::shared_ptr<Job> job, Operands operands) {
   operands.check_no_overlap();
   queue_->submit(job, std::move(operands));
   return {queue_, std::move(job)};
+}
+
+void convert(const Array& target, const Array& source) {
+  const bool encodes = is_in_blocks(target.dtype);
+  const Array& blocks = encodes ? target : source;
+  const Dtype dtype = is_in_blocks(blocks.dtype) ? blocks.dtype : Dtype::kInt8Blocks;
+  Operands operands;
+  operands.add("target", target, kWrite, encodes ? dtype : Dtype::kFloat32, target.size);
+  operands.add("source", source, kRead, encodes ? Dtype::kFloat32 : dtype, target.size);
+  operands.check_no_overlap();
+  const Kernels& kernels = kernels_for(instruction_sets().front());
+  without_gil([&] {
+    if (encodes) {
+      kernels.encode(dtype, target.data, reinterpret_cast<const float*>(source.data), target.size);
+    } else {
+      kernels.decode(dtype, source.data, reinterpret_cast<float*>(target.data), target.size);
+    }
+  });
 }
 
 }  // namespace ts

@@ -70,4 +70,7 @@ class Pool {
   std::shared_ptr<Queue> queue_;
 };
 
+// From float32 to blocks of int8 or back, on the calling thread.
+void convert(const Array& target, const Array& source);
+
 }  // namespace ts

@@ -22,7 +22,9 @@ std::shared_ptr<Job> job_over(int64_t size, int64_t chunk, Range run_range) {
 // The items are laid end to end, so that one chunk covers part of a large tensor or many small ones.
 std::shared_ptr<Job> adamw_job(const Kernels& kernels, std::vector<AdamItem> items, bool adopt) {
   std::vector<int64_t> starts{0};
-  for (const AdamItem& item : items) starts.push_back(starts.back() + item.size);
+  // Each item starts at a whole block, so that no chunk ends inside one.
+  for (const AdamItem& item : items)
+    starts.push_back(starts.back() + (item.size + kBlock - 1) / kBlock * kBlock);
   const int64_t size = starts.back();
   // No bit of an update depends on its chunks, and long runs suit the hardware prefetcher.
   const int64_t chunk = kChunk * std::clamp<int64_t>(size / (256 * kChunk), 1, 16);
@@ -32,7 +34,7 @@ std::shared_ptr<Job> adamw_job(const Kernels& kernels, std::vector<AdamItem> ite
                     size_t i = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1;
                     for (; starts[i] < end; ++i) {
                       adamw(items[i], adopt, std::max(begin, starts[i]) - starts[i],
-                            std::min(end, starts[i + 1]) - starts[i]);
+                            std::min(end - starts[i], items[i].size));
                     }
                     return 0.0;
                   });

@@ -5,36 +5,38 @@
 
 #include "adam_rule.h"
 #include "host/formats.h"
+#include "host/moments.h"
 #include "host/simd.h"
 
 namespace ts {
 namespace {
 
-// The loops advance by a block: one cache line of 16-bit elements, and two of floats.
-constexpr int kBlock = 32;
-constexpr int kVectors = kBlock / kWidth;
-
 // Elements ahead. The arithmetic fills the reorder window, which keeps the core from reading ahead itself.
 constexpr int kPrefetchDistance = 128;
 constexpr int kCacheLine = 64;
 
-template <class Stored>
-TS_INLINE void prefetch(const Stored* block) {
+template <int kBlockBytes>
+TS_INLINE void prefetch_block(const void* block) {
   // An integer, since the address may lie past the end of the buffer. That is harmless in a prefetch.
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(block) + kPrefetchDistance * sizeof(Stored);
-  for (size_t offset = 0; offset < kBlock * sizeof(Stored); offset += kCacheLine) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(block) + kPrefetchDistance / kBlock * kBlockBytes;
+  for (int offset = 0; offset < kBlockBytes; offset += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead + offset));
   }
 }
 
-// The elements after the last whole block, padded with zeros to one, so that the same code serves them.
 template <class Stored>
+TS_INLINE void prefetch(const Stored* block) {
+  prefetch_block<kBlock * sizeof(Stored)>(block);
+}
+
+// The elements after the last whole block, padded with zeros to one, so that the same code serves them.
+template <class Stored, int kLength = kBlock>
 class Tail {
  public:
   Tail(const Stored* source, int64_t size) : bytes_(size * sizeof(Stored)) { memcpy(block, source, bytes_); }
   void copy_to(Stored* target) const { memcpy(target, block, bytes_); }
 
-  Stored block[kBlock] = {};
+  Stored block[kLength] = {};
 
  private:
   size_t bytes_;
@@ -63,62 +65,123 @@ TS_INLINE Floats adopt_weight(Format format, Floats master, Floats weight) {
   return Bits(round_to(format, master)) == Bits(weight) ? master : weight;
 }
 
+template <class Stored>
+struct Block {
+  float* master;
+  char* exp_avg;
+  char* exp_avg_sq;
+  const Stored* grad;
+  Stored* weight;
+  int64_t position;
+};
+
 // Goes through the block one buffer at a time. Buffers that lie a large power of two apart evict each other
 // from the first-level cache, which makes going back and forth between them within a line slow.
-template <class Format, class Stored = typename Format::Stored>
-TS_INLINE void adamw_block(Format format, const AdamRule& rule, bool adopt, float* master, float* exp_avg,
-                           float* exp_avg_sq, const Stored* grad, Stored* weight) {
-  AdamState<Floats> state[kVectors];
-  for (int v = 0; v < kVectors; ++v) state[v].master = load(Float32{}, master + v * kWidth);
-  for (int v = 0; v < kVectors; ++v) state[v].exp_avg = load(Float32{}, exp_avg + v * kWidth);
-  for (int v = 0; v < kVectors; ++v) state[v].exp_avg_sq = load(Float32{}, exp_avg_sq + v * kWidth);
+template <class First, class Second, class Format, class Stored>
+TS_INLINE void adamw_block(Format format, const AdamRule& rule, bool adopt, Block<Stored> block) {
+  Floats master[kVectors], exp_avg[kVectors], exp_avg_sq[kVectors];
+  Bits first_noise[kVectors], second_noise[kVectors];  // Optimised away for float32.
+  for (int v = 0; v < kVectors; ++v) master[v] = load(Float32{}, block.master + v * kWidth);
+  load_block(First{}, block.exp_avg, exp_avg);
+  load_block(Second{}, block.exp_avg_sq, exp_avg_sq);
   if (kHasWeight<Format> && adopt) {
     for (int v = 0; v < kVectors; ++v)
-      state[v].master = adopt_weight(format, state[v].master, load(format, weight + v * kWidth));
+      master[v] = adopt_weight(format, master[v], load(format, block.weight + v * kWidth));
   }
-  for (int v = 0; v < kVectors; ++v)
-    state[v] = adam_update<VectorMath<Format>>(rule, state[v], load(format, grad + v * kWidth));
-  for (int v = 0; v < kVectors; ++v) store(Float32{}, exp_avg + v * kWidth, state[v].exp_avg);
-  for (int v = 0; v < kVectors; ++v) store(Float32{}, exp_avg_sq + v * kWidth, state[v].exp_avg_sq);
-  for (int v = 0; v < kVectors; ++v) store(Float32{}, master + v * kWidth, state[v].master);
+  for (int v = 0; v < kVectors; ++v) {
+    const AdamState<Floats> next = adam_update<VectorMath<Format>>(
+        rule, AdamState<Floats>{master[v], exp_avg[v], exp_avg_sq[v]}, load(format, block.grad + v * kWidth));
+    master[v] = next.master, exp_avg[v] = next.exp_avg, exp_avg_sq[v] = next.exp_avg_sq;
+    const Bits noise = noise_at(rule.step, block.position + v * kWidth);
+    first_noise[v] = noise >> 16, second_noise[v] = noise & 0xffff;
+  }
+  store_block(First{}, block.exp_avg, exp_avg, first_noise);
+  store_block(Second{}, block.exp_avg_sq, exp_avg_sq, second_noise);
+  for (int v = 0; v < kVectors; ++v) store(Float32{}, block.master + v * kWidth, master[v]);
   if (kHasWeight<Format>) {
-    for (int v = 0; v < kVectors; ++v) store(format, weight + v * kWidth, state[v].master);
+    for (int v = 0; v < kVectors; ++v) store(format, block.weight + v * kWidth, master[v]);
   }
 }
 
-template <class Format>
+template <class First, class Second, class Format>
 void adamw_range(Format format, const AdamItem& item, bool adopt, int64_t i, int64_t end) {
   using Stored = typename Format::Stored;
+  constexpr int kMomentBytes = block_bytes(First{});
   // Locals, since the compiler must assume that any store can change `item`.
   const AdamRule rule = item.rule;
+  const int64_t position = item.position;
   float* const master = item.master;
-  float* const exp_avg = item.exp_avg;
-  float* const exp_avg_sq = item.exp_avg_sq;
+  char* exp_avg = static_cast<char*>(item.exp_avg) + i / kBlock * kMomentBytes;
+  char* exp_avg_sq = static_cast<char*>(item.exp_avg_sq) + i / kBlock * kMomentBytes;
   const auto* const grad = static_cast<const Stored*>(item.grad);
   auto* const weight = static_cast<Stored*>(kHasWeight<Format> ? item.weight : master);
 
-  for (; i + kBlock <= end; i += kBlock) {
+  for (; i + kBlock <= end; i += kBlock, exp_avg += kMomentBytes, exp_avg_sq += kMomentBytes) {
     prefetch(master + i);
-    prefetch(exp_avg + i);
-    prefetch(exp_avg_sq + i);
+    prefetch_block<kMomentBytes>(exp_avg);
+    prefetch_block<kMomentBytes>(exp_avg_sq);
     prefetch(grad + i);
     if (kHasWeight<Format>) prefetch(weight + i);
-    adamw_block(format, rule, adopt, master + i, exp_avg + i, exp_avg_sq + i, grad + i, weight + i);
+    adamw_block<First, Second>(
+        format, rule, adopt,
+        Block<Stored>{master + i, exp_avg, exp_avg_sq, grad + i, weight + i, position + i});
   }
   if (i == end) return;
   const int64_t size = end - i;
-  Tail master_tail(master + i, size), exp_avg_tail(exp_avg + i, size), exp_avg_sq_tail(exp_avg_sq + i, size);
+  Tail master_tail(master + i, size);
+  Tail<char, kMomentBytes> exp_avg_tail(exp_avg, tail_bytes(First{}, size));
+  Tail<char, kMomentBytes> exp_avg_sq_tail(exp_avg_sq, tail_bytes(Second{}, size));
   Tail grad_tail(grad + i, size), weight_tail(weight + i, size);
-  adamw_block(format, rule, adopt, master_tail.block, exp_avg_tail.block, exp_avg_sq_tail.block,
-              grad_tail.block, weight_tail.block);
+  adamw_block<First, Second>(format, rule, adopt,
+                             Block<Stored>{master_tail.block, exp_avg_tail.block, exp_avg_sq_tail.block,
+                                           grad_tail.block, weight_tail.block, position + i});
   master_tail.copy_to(master + i);
-  exp_avg_tail.copy_to(exp_avg + i);
-  exp_avg_sq_tail.copy_to(exp_avg_sq + i);
+  exp_avg_tail.copy_to(exp_avg);
+  exp_avg_sq_tail.copy_to(exp_avg_sq);
   if (kHasWeight<Format>) weight_tail.copy_to(weight + i);
 }
 
 void adamw(const AdamItem& item, bool adopt, int64_t begin, int64_t end) {
-  with_format(item.dtype, [&](auto format) { adamw_range(format, item, adopt, begin, end); });
+  with_format(item.dtype, [&](auto format) {
+    if (item.moments == Dtype::kInt8Blocks) {
+      adamw_range<Int8Moment<true>, Int8Moment<false>>(format, item, adopt, begin, end);
+    } else if (item.moments == Dtype::kBFloat16) {
+      adamw_range<BFloat16Moment, BFloat16Moment>(format, item, adopt, begin, end);
+    } else {
+      adamw_range<Float32Moment, Float32Moment>(format, item, adopt, begin, end);
+    }
+  });
+}
+
+template <class Function>
+void for_each_int8_block(Dtype dtype, int64_t size, Function function) {
+  for (int64_t i = 0; i < size; i += kBlock) {
+    const int64_t offset = i / kBlock * kInt8BlockBytes, count = size - i < kBlock ? size - i : kBlock;
+    if (dtype == Dtype::kInt8Blocks) {
+      function(Int8Moment<true>{}, offset, i, count);
+    } else {
+      function(Int8Moment<false>{}, offset, i, count);
+    }
+  }
+}
+
+// Rounds to nearest.
+void encode(Dtype dtype, void* blocks, const float* values, int64_t size) {
+  for_each_int8_block(dtype, size, [=](auto moment, int64_t offset, int64_t i, int64_t count) {
+    Floats block[kVectors] = {};
+    Bits half[kVectors];
+    for (Bits& noise : half) noise = Bits{} + 0x8000;
+    memcpy(block, values + i, count * sizeof(float));
+    store_block(moment, static_cast<char*>(blocks) + offset, block, half);
+  });
+}
+
+void decode(Dtype dtype, const void* blocks, float* values, int64_t size) {
+  for_each_int8_block(dtype, size, [=](auto moment, int64_t offset, int64_t i, int64_t count) {
+    Floats block[kVectors];
+    load_block(moment, static_cast<const char*>(blocks) + offset, block);
+    memcpy(values + i, block, count * sizeof(float));
+  });
 }
 
 // Each position in a block has its own sum whatever the vector width, which fixes the order of additions.
@@ -205,6 +268,6 @@ double accumulate(Dtype dtype, void* total, const void* addend, float scale, int
 
 }  // namespace
 
-const Kernels TS_KERNELS = {adamw, accumulate, squared_norm};
+const Kernels TS_KERNELS = {adamw, encode, decode, accumulate, squared_norm};
 
 }  // namespace ts

@@ -10,23 +10,32 @@
 
 namespace ts {
 
-enum class Dtype { kFloat32, kBFloat16, kFloat16 };
+// The last two hold a first and a second moment. See Note [Block-wise int8].
+enum class Dtype { kFloat32, kBFloat16, kFloat16, kInt8Blocks, kUInt8Blocks };
+
+// The loops advance by a block: one cache line of 16-bit elements, and two of floats.
+constexpr int kBlock = 32;
+constexpr int kInt8BlockBytes = 2 + kBlock;
 
 // One tensor's update. No two of the buffers overlap.
 struct AdamItem {
   float* master;
-  float* exp_avg;
-  float* exp_avg_sq;
+  void* exp_avg;
+  void* exp_avg_sq;
   const void* grad;
-  void* weight;  // null for float32, whose master is the weight
-  Dtype dtype;   // of grad and weight
+  void* weight;   // null for float32, whose master is the weight
+  Dtype dtype;    // of grad and weight
+  Dtype moments;  // of exp_avg
   int64_t size;
+  int64_t position;  // of the first element in its tensor
   AdamRule rule;
 };
 
-// Each works on elements [begin, end). The last two return the sum of squares over that range.
+// A range [begin, end) of elements begins at a whole block. The last two return its sum of squares.
 struct Kernels {
   void (*adamw)(const AdamItem& item, bool adopt, int64_t begin, int64_t end);
+  void (*encode)(Dtype dtype, void* blocks, const float* values, int64_t size);
+  void (*decode)(Dtype dtype, const void* blocks, float* values, int64_t size);
   double (*accumulate)(Dtype dtype, void* total, const void* addend, float scale, int64_t begin, int64_t end);
   double (*squared_norm)(Dtype dtype, const void* values, int64_t begin, int64_t end);
 };

@@ -32,6 +32,7 @@ typedef float Floats __attribute__((vector_size(4 * kWidth)));
 typedef int32_t Ints __attribute__((vector_size(4 * kWidth)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kWidth)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kWidth)));
+typedef uint8_t Bytes __attribute__((vector_size(kWidth)));
 
 template <class Vector>
 TS_INLINE Vector load_unaligned(const void* address) {
@@ -68,6 +69,39 @@ TS_INLINE Halves from_upper_halves(Bits bits) {
   return Halves(_mm_packus_epi32(_mm256_castsi256_si128(lower), _mm256_extracti128_si256(lower, 1)));
 #else
   return __builtin_convertvector(bits >> 16, Halves);
+#endif
+}
+
+// Bytes in memory as elements from 0 to 255.
+TS_INLINE Ints load_bytes(const void* address) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_cvtepu8_epi32(load_unaligned<__m128i>(address)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_unaligned<int64_t>(address))));
+#else
+  return __builtin_convertvector(load_unaligned<Bytes>(address), Ints);
+#endif
+}
+
+TS_INLINE void store_bytes(void* address, Ints values) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m128i halves = __m128i(from_upper_halves(Bits(values) << 16));
+  store_unaligned(address, _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+#else
+  store_unaligned(address, __builtin_convertvector(values, Bytes));
+#endif
+}
+
+TS_INLINE int32_t largest(Ints values) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i all = __m256i(values);
+  __m128i half = _mm_max_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+  half = _mm_max_epi32(half, _mm_shuffle_epi32(half, 0x4e));
+  return _mm_cvtsi128_si32(_mm_max_epi32(half, _mm_shuffle_epi32(half, 0xb1)));
+#else
+  int32_t result = values[0];
+  for (int i = 1; i < kWidth; ++i) result = values[i] > result ? values[i] : result;
+  return result;
 #endif
 }
 

@@ -19,6 +19,7 @@ from ts_integrations import ConfigError, OffloadConfig
         "gradients=1,,overlap=0,Device Memory=2048 MiB,",
         "'gradients=on;overlap=No;--device-memory=\"2147483648\"'",
         "gradients=on overlap=no device_memory=2 GiB",
+        "gradients = on  overlap = no device memory = 2g",
     ],
 )
 def test_options_are_read_as_people_type_them(text):
@@ -42,6 +43,13 @@ def test_options_are_read_as_people_type_them(text):
         ("device", 0, torch.device("cuda", 0)),
         ("blocks", "T5Block, Other", ("T5Block", "Other")),
         ("blocks", nn.Linear, ("Linear",)),
+        ("state_dtype", "BF16", "bfloat16"),
+        ("state_dtype", torch.bfloat16, "bfloat16"),
+        ("state_dtype", "8-bit", "int8"),
+        ("offload_dir", "~/Fast Disk", Path.home() / "Fast Disk"),
+        ("offload_dir", "$HOME/x", Path.home() / "x"),
+        ("offload_dir", "None", None),
+        ("host_memory", "64 GB", 64 * 10**9),
     ],
 )
 def test_each_value_has_one_normal_form(name, typed, value):
@@ -64,6 +72,9 @@ def test_each_value_has_one_normal_form(name, typed, value):
         ("device_memory=-1GiB", "such as 20GiB"),
         ("device_memory=1,5GiB", "such as 20GiB"),
         ("device=mps", "cpu, cuda or cuda:N"),
+        ("state_dtype=float16", "float32, bfloat16 or int8"),
+        ("offload_dir=", "path of a folder"),
+        ("offload_dir=auto", "path of a folder"),
         ("overlap", "key=value"),
         ("overlap=", "true or false"),
         ("threads=2,Threads=3", "given twice"),
@@ -72,6 +83,11 @@ def test_each_value_has_one_normal_form(name, typed, value):
 def test_a_bad_option_is_refused_with_its_remedy(text, message):
     with pytest.raises(ConfigError, match=message):
         OffloadConfig.parse(text)
+
+
+def test_a_value_may_end_in_any_character_and_a_folder_may_hold_commas():
+    config = OffloadConfig.parse("weights=50% offload dir=/mnt/a,b c/ State Dtype=int8")
+    assert config.to_dict() == {"weights": 0.5, "state_dtype": "int8", "offload_dir": "/mnt/a,b c"}
 
 
 @pytest.mark.parametrize("nothing", [None, "", " , ", {}])
@@ -85,7 +101,9 @@ def test_keywords_are_laid_over_a_config():
 
 
 def test_a_config_is_frozen_and_survives_json_and_pickle():
-    config = OffloadConfig(device="cuda:0", blocks="Block", weights=0.5, device_memory="1GiB")
+    config = OffloadConfig(
+        device="cuda:0", blocks="Block", weights=0.5, device_memory="1GiB", offload_dir="x"
+    )
     assert OffloadConfig.parse(json.loads(json.dumps(config.to_dict()))) == config
     assert pickle.loads(pickle.dumps(config)) == dataclasses.replace(config) == config
     with pytest.raises(dataclasses.FrozenInstanceError):

@@ -43,6 +43,19 @@ def offloading(*purposes):
         assert after[direction][purpose] > before[direction][purpose], f"no {purpose} were offloaded"
 
 
+@contextlib.contextmanager
+def spilling(*purposes):
+    """Fails unless, inside the block, bytes of each purpose went to disk and came back."""
+    native_jobs.finish()
+    before = ts.transfer_stats()
+    yield
+    native_jobs.finish()
+    after = ts.transfer_stats()
+    for purpose in purposes:
+        for direction in ("disk_write_bytes", "disk_read_bytes"):
+            assert after[direction][purpose] > before[direction][purpose], f"no {direction} of {purpose}"
+
+
 def assert_parity(scenario, *, moves=("gradients", "weights"), **tolerances):
     """`scenario(offload: bool)` returns modules, tensors and numbers, nested as it likes.
 

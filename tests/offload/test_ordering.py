@@ -19,9 +19,10 @@ from ts_integrations.offload.weights import WeightHome, home_of, parameter
 from ts_integrations.planning.placement import Placement
 from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.host_memory import _Region
-from ts_integrations.runtime.link import Copy, Link, Purpose
+from ts_integrations.runtime.link import Copy, Link
 from ts_integrations.runtime.queues import Departures
 from ts_integrations.runtime.readback import Readbacks
+from ts_integrations.runtime.traffic import Purpose
 from ts_integrations.runtime.worker import Worker
 
 

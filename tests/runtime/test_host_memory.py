@@ -12,7 +12,8 @@ import ts_integrations as ts
 from tests.harness import loops, models
 from tests.harness.parity import assert_same_bits
 from ts_integrations.runtime import host_memory
-from ts_integrations.runtime.link import Copy, Link, Purpose
+from ts_integrations.runtime.link import Copy, Link
+from ts_integrations.runtime.traffic import Purpose
 
 
 def test_pinned_memory_has_the_size_asked_for_and_is_counted_until_it_is_freed(cuda):

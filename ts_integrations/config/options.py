@@ -4,23 +4,31 @@ import dataclasses
 import difflib
 import re
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from ts_integrations.config import values
-from ts_integrations.config.values import Auto, Blocks
+from ts_integrations.config.values import Auto, Blocks, StateDtype
 from ts_integrations.errors import ConfigError
 
 # A value ends only where another `key=` follows, so values may hold commas and spaces.
-_SEPARATOR = re.compile(r"\s*[,;][\s,;]*(?=[\w -]+=)|(?<=\w)\s+(?=[\w-]+=)(?!(?i:memory|dir|dtype)=)")
+_SEPARATOR = re.compile(
+    r"\s*[,;][\s,;]*(?=[\w -]+=)"
+    r"|(?<=[^\s=])\s+(?=(?:(?:device|host|offload|state)\s+)?[\w-]+\s*=)(?!(?:memory|dir|dtype)\s*=)",
+    re.IGNORECASE,
+)
 _READERS: dict[str, Callable[[object], object]] = {
     "gradients": values.auto_switch,
     "activations": values.share,
     "weights": values.share,
     "overlap": values.switch,
+    "state_dtype": values.state_dtype,
+    "offload_dir": values.folder,
     "device": values.device,
     "device_memory": values.size,
+    "host_memory": values.size,
     "threads": values.count,
     "blocks": values.blocks,
 }
@@ -38,8 +46,11 @@ class OffloadConfig:
     activations: bool | float | Auto = "auto"
     weights: bool | float | Auto = "auto"
     overlap: bool = True
+    state_dtype: StateDtype = "float32"
+    offload_dir: Path | None = None
     device: torch.device | None = None
     device_memory: int | None = None
+    host_memory: int | None = None
     threads: int | None = None
     blocks: Blocks | None = None
 
@@ -78,7 +89,7 @@ class OffloadConfig:
 
         Blocks that were given as modules stay modules.
         """
-        plain: dict[type, Callable[[Any], Any]] = {torch.device: str, tuple: list}
+        plain: dict[type, Callable[[Any], Any]] = {torch.device: str, type(Path()): str, tuple: list}
         return {
             field.name: plain[type(value)](value) if type(value) in plain else value
             for field in dataclasses.fields(self)
@@ -87,7 +98,8 @@ class OffloadConfig:
 
 
 def _read(field: dataclasses.Field[Any], value: object) -> object:
-    if field.default is None and values.is_unset(value):
+    is_detected = field.name != "offload_dir"  # No folder is ever chosen for the user.
+    if field.default is None and values.is_unset(value, is_detected):
         return None
     try:
         return _READERS[field.name](value)
@@ -111,7 +123,6 @@ def _by_name(pairs: Iterable[tuple[object, object]]) -> dict[str, object]:
 
 
 def _split(text: str) -> list[tuple[str, str]]:
-
     items = _SEPARATOR.split(_unquote(text).strip(",; \t\r\n"))
     pairs = []
     for item in filter(None, items):

@@ -2,8 +2,10 @@
 
 import math
 import numbers
+import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -11,10 +13,15 @@ from torch import nn
 
 Auto = Literal["auto"]
 Blocks = tuple[nn.Module, ...] | tuple[str, ...]
+StateDtype = Literal["float32", "bfloat16", "int8"]
 
+_STATE_DTYPES: dict[str, StateDtype] = {
+    **dict.fromkeys(("float32", "fp32", "f32", "float"), "float32"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("int8", "i8", "8bit"), "int8"),
+}
 _TRUE = {"true", "yes", "y", "on", "1"}
 _FALSE = {"false", "no", "n", "off", "0"}
-_UNSET = {"none", "null", "auto"}
 _SIZE = re.compile(r"(?P<number>[\d_.]+(?:e\+?\d+)?)\s*(?:(?P<prefix>[kmgt])(?P<unit>ib|i|b)?|b|bytes)?")
 
 
@@ -32,8 +39,9 @@ def _number(value: object) -> float:
         return math.nan
 
 
-def is_unset(value: object) -> bool:
-    return value is None or (isinstance(value, str) and _word(value) in _UNSET)
+def is_unset(value: object, is_detected: bool) -> bool:
+    words = ("none", "null", "auto") if is_detected else ("none", "null")
+    return value is None or (isinstance(value, str) and _word(value) in words)
 
 
 def switch(value: object) -> bool:
@@ -84,6 +92,21 @@ def device(value: object) -> torch.device:
     if not re.fullmatch(r"cpu|\d{1,2}|cuda(:\d{1,2})?", word):
         raise ValueError("cpu, cuda or cuda:N")
     return torch.device("cuda", int(word)) if word.isdigit() else torch.device(word)
+
+
+def folder(value: object) -> Path:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    is_switch = isinstance(value, str) and _word(value) in {"auto", "true", "false"}
+    if not isinstance(text, str) or not text.strip() or "\0" in text or is_switch:
+        raise ValueError("the path of a folder on a fast disk")
+    return Path(os.path.expanduser(os.path.expandvars(text.strip())))
+
+
+def state_dtype(value: object) -> StateDtype:
+    word = re.sub(r"[\s_-]", "", _word(value)).removeprefix("torch.")
+    if word not in _STATE_DTYPES:
+        raise ValueError("float32, bfloat16 or int8")
+    return _STATE_DTYPES[word]
 
 
 def blocks(value: object) -> Blocks:

@@ -57,11 +57,17 @@ def wrap(
     support.check_model(module, [p for g in optimizer.param_groups for p in g["params"]] if optimizer else [])
 
     optimizers: list[Optimizer] = [] if optimizer is None else [optimizer]
+    previous, was_on_cpu = engine, support.cuda_device(module.parameters()) is None
     if engine is None or engine.config != config:
-        previous, engine = engine, Engine(module, config, replacing=engine)
+        engine = Engine(module, config, replacing=previous)
         optimizers += previous.offloaders.optimizers if previous is not None else []
-    for each in optimizers:
-        engine.attach(each)
+    try:
+        for each in optimizers:
+            engine.attach(each)
+    except Exception:
+        if previous is None:
+            engine.close(torch.device("cpu") if was_on_cpu else None)
+        raise
     return model if optimizer is None else (model, optimizer)
 
 
@@ -96,7 +102,8 @@ def _require_engine(model: nn.Module) -> Engine:
     engine = find_engine(model)
     if engine is None:
         raise TrainStreamError(
-            f"This {type(model).__name__} is not offloaded. Pass the model given to ts.wrap."
+            f"This {type(model).__name__} is not wrapped. Pass the model given to ts.wrap. "
+            "A copy of that model has to be wrapped itself."
         )
     return engine
 
@@ -109,5 +116,5 @@ def _innermost(model: nn.Module) -> nn.Module:
         )
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return _innermost(model.module)
-    inner = model._modules.get("_orig_mod")
+    inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else _innermost(inner)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,9 +15,9 @@ from torch.utils import _pytree as pytree
 from ts_integrations.config import OffloadConfig
 from ts_integrations.engine.governor import Governor
 from ts_integrations.engine.offloaders import Offloaders
-from ts_integrations.errors import ConfigError
-from ts_integrations.offload import casts, saved_tensors, support
-from ts_integrations.offload.activations import Tape
+from ts_integrations.errors import ConfigError, TrainStreamWarning
+from ts_integrations.offload import casts, fused_attention, saved_tensors, support
+from ts_integrations.offload.activations import DiskDepot, HostDepot, Tape
 from ts_integrations.offload.blocks import require_blocks, resolve_blocks
 from ts_integrations.offload.calls import BlockCalls, Observer
 from ts_integrations.offload.optimizer import convert
@@ -42,18 +43,23 @@ class Engine:
         self.offloaders = Offloaders()
         self._governor: Governor | None = None
         self._calls: BlockCalls | None = None
-        self._trains = False
+        self._trains = self._has_stepped = False
         if replacing is not None:
+            replacing._leave_attention()
             replacing._stop()  # Streamed weights work without an engine, and stay where they are.
         if self.device.type == "cuda":
             self._start()
-        elif config.device is not None:
-            model.to(self.device)
+        else:
+            self._start_on_cpu()
+        self._attention = fused_attention.settle_before_inference(model) if config.overlap else []
         vars(model)[_ATTRIBUTE] = self
 
     def attach(self, optimizer: Optimizer) -> None:
         offloaded = convert(optimizer, self.config)
         offloaded.core.before_update[id(self.model)] = self._before_update
+        offloaded.core.tiers.neighbours[id(self.model)] = functools.partial(
+            self.offloaders.host_bytes_beside, id(offloaded)
+        )
         self.offloaders.optimizers.add(offloaded)
 
     def announce_backward(self, is_last: bool | None) -> None:
@@ -89,6 +95,7 @@ class Engine:
             core.detach()
         if self.offloaders.weights is not None:
             self.offloaders.weights.release(device)
+        self._leave_attention()
         self._stop()
         vars(self.model).pop(_ATTRIBUTE, None)
         if device is not None:
@@ -110,10 +117,10 @@ class Engine:
             self.blocks = [block for block in self.blocks if all(p.is_cuda for p in block.parameters())]
         if self.blocks and config.activations:
             share = True if config.activations == "auto" else config.activations
-            offloaders.activations = Tape(self.device, share_of(share, len(self.blocks)))
+            offloaders.activations = Tape(HostDepot(self.device), share_of(share, len(self.blocks)))
         offloaders.weights = WeightStreamer(self.model, self.blocks, self.device)
         tensors = itertools.chain(self.model.parameters(), self.model.buffers())
-        self._governor = Governor(config, self.device, offloaders)
+        self._governor = Governor(config, self.device, offloaders, list(self.model.parameters()))
         try:
             self._governor.start(sum(tensor.nbytes for tensor in tensors) - sum(offloaders.block_weights))
         except BaseException:
@@ -129,6 +136,19 @@ class Engine:
         )
         self._calls = BlockCalls(self.model, blocks, self._forward, self._block, in_compiled_code=is_needed)
 
+    def _start_on_cpu(self) -> None:
+        config = self.config
+        if config.device is not None:
+            self.model.to(self.device)
+        if config.offload_dir is None or config.activations == "auto" or not config.activations:
+            return
+        require_blocks(self.blocks, f"activations={config.activations}")
+        tape = Tape(DiskDepot(config.offload_dir), share_of(config.activations, len(self.blocks)))
+        self.offloaders.activations = tape
+        self._calls = BlockCalls(
+            self.model, self.blocks, tape.forward, lambda index, inputs: tape.block(index)
+        )
+
     def _stop(self) -> None:
         if self._calls is not None:
             self._calls.remove()
@@ -138,12 +158,42 @@ class Engine:
             self.offloaders.weights.evict()
         self._calls = self._governor = self.offloaders.weights = self.offloaders.activations = None
 
+    def _leave_attention(self) -> None:
+        while self._attention:
+            self._attention.pop().remove()
+
+    def _warn_of_idle_options(self) -> None:
+        config, calls = self.config, self._calls
+        if self.blocks and calls is not None and calls.saw_forward and not calls.saw_block:
+            problem = (
+                f"No {type(self.blocks[0]).__name__} was called in the first step, so activations stay where "
+                "they are and device_memory is not kept to. Call blocks as block(x), not block.forward(x), "
+                "or name the layers that do run with blocks=."
+            )
+        elif (
+            calls is None
+            and config.device is None
+            and torch.cuda.is_available()
+            and (config.device_memory or {config.weights, config.activations} - {"auto", False})
+        ):
+            problem = (
+                "The model is training on the CPU, where activations, weights and device_memory do nothing. "
+                "Pass device='cuda' to use the GPU, or device='cpu' if this is meant."
+            )
+        else:
+            return
+        warnings.warn(problem, TrainStreamWarning, stacklevel=2)
+
     def _before_update(self) -> None:
         if engine_of(self.model) is not self:
             return
         if self._governor is None and (device := support.cuda_device(self.model.parameters())) is not None:
             self.device = device  # The model was moved after it was wrapped.
+            self._stop()
             self._start()
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._warn_of_idle_options()
         if self.offloaders.activations is not None:
             self.offloaders.activations.drain()
         if self._governor is not None:
@@ -168,10 +218,9 @@ class Engine:
     def _block(self, index: int, inputs: object) -> Iterator[Observer]:
         weights, activations = self.offloaders.weights, self.offloaders.activations
         if self._governor is not None and not saved_tensors.in_backward():
-            first = next(
-                (leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)), None
-            )
-            self._governor.before_block(index, 0 if first is None else first.numel(), self._trains)
+            leaves = enumerate(pytree.tree_leaves(inputs))
+            sizes = {(index, i): leaf.numel() or 1 for i, leaf in leaves if isinstance(leaf, torch.Tensor)}
+            self._governor.before_block(index, sizes, self._trains)
         with contextlib.ExitStack() as stack:
             if self.blocks:
                 stack.enter_context(casts.uncached())  # Under every option, so that none changes a bit.

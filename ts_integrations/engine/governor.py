@@ -4,11 +4,12 @@ import dataclasses
 import itertools
 import math
 import weakref
+from collections.abc import Sequence
 
 import torch
 
 from ts_integrations.config import OffloadConfig, format_bytes
-from ts_integrations.engine.meter import Meter, Profile
+from ts_integrations.engine.meter import Meter, Profile, Sizes
 from ts_integrations.engine.offloaders import Offloaders
 from ts_integrations.errors import BudgetError
 from ts_integrations.planning.placement import Placement, fewest_resident, place, weight_bytes
@@ -27,7 +28,14 @@ class Governor:
     just when offloading is needed. A new measurement starts with any batch larger than those measured.
     """
 
-    def __init__(self, config: OffloadConfig, device: torch.device, offloaders: Offloaders) -> None:
+    def __init__(
+        self,
+        config: OffloadConfig,
+        device: torch.device,
+        offloaders: Offloaders,
+        params: Sequence[torch.Tensor],
+    ) -> None:
+        self._frozen = [param for param in params if not param.requires_grad]
         self._config, self._device, self._offloaders = config, device, offloaders
         self._budget = self._read_budget()
         self._usage = device_memory.usage(device)
@@ -52,22 +60,23 @@ class Governor:
     def stop(self) -> None:
         _governors.discard(self)
 
-    def before_block(self, index: int, size: int, trains: bool) -> None:
-        """`size` counts the elements of the block's input. `trains` is whether a backward may follow."""
+    def before_block(self, index: int, sizes: Sizes, trains: bool) -> None:
+        """`sizes` are of the block's inputs. `trains` is whether a backward may follow."""
         is_new_pass, self._last_block = index <= self._last_block, index
         if is_new_pass:
             self._review(trains)
         if self._profile is not None and trains and not self._profile.trains:
             self._profile = self.meter = None
         profile = self._profile
-        growth = 1.0 if profile is None else size / profile.sizes.get(index, size or 1)
+        known = {} if profile is None else profile.sizes
+        growth = max((size / known.get(key, size) for key, size in sizes.items()), default=1.0)
         if is_new_pass or growth > self._growth:
             self._growth = max(growth, self._growth if self.meter or not is_new_pass else 1.0)
             # Evaluation is covered by a training profile, scaled up.
             is_uncovered = profile is None or (self._growth > 1 and trains == profile.trains)
             self._replan(trains, measure=is_uncovered)
         if self.meter is not None and self.meter.trains == trains:
-            self.meter.sizes[index] = max(size, 1, self.meter.sizes.get(index, 0))
+            self.meter.sizes.update(_largest(self.meter.sizes, sizes))
 
     def abandon_pass(self) -> None:
         """Forward has raised, so a measurement under way has seen too little."""
@@ -87,6 +96,9 @@ class Governor:
         if self._usage.failures > before.failures:
             self._profile = self.meter = None  # What was known has proved wrong.
             self._has_run_out = True
+        elif trains and any(param.requires_grad for param in self._frozen):
+            self._frozen = [param for param in self._frozen if not param.requires_grad]
+            self._profile = self.meter = None  # Backward now reaches further than it did.
         elif self.meter is not None:
             if not self.meter.awaits_backward or (self.meter.saw_backward and not has_optimizer):
                 self._conclude()
@@ -109,7 +121,9 @@ class Governor:
             is_measuring = measure or self.meter is not None
             # Another model that is in use gets to learn its needs before this one takes the room.
             awaits_other = any(other.meter and other._passes[-1] > self._passes[0] for other in others)
-            may_grow = self._may_grow and not is_measuring and not awaits_other
+            # Evaluation is when people swap weights through `.data`, and the way back needs them to stay put.
+            is_evaluating = bool(offloaders.optimizers) and not trains
+            may_grow = self._may_grow and not (is_measuring or awaits_other or is_evaluating)
             self._may_grow &= not may_grow
             demand = offloaders.demand(self._floor + int(working))
             budget = int(_USABLE * self._budget)
@@ -130,9 +144,7 @@ class Governor:
                 self._refuse(least, "for this batch, with everything offloaded that the options allow")
         if self._profile is not None:
             known = self._profile
-            sizes = {
-                i: max(known.sizes.get(i, 0), profile.sizes.get(i, 0)) for i in {*known.sizes, *profile.sizes}
-            }
+            sizes = {**known.sizes, **_largest(known.sizes, profile.sizes)}
             profile = dataclasses.replace(
                 profile, sizes=sizes, working_bytes=max(profile.working_bytes, known.working_bytes)
             )
@@ -172,3 +184,7 @@ class Governor:
             f"{', or '.join(remedies)}, or use a smaller model or batch.",
             mebibytes << 20,
         )
+
+
+def _largest(known: Sizes, new: Sizes) -> Sizes:
+    return {key: max(size, known.get(key, 0)) for key, size in new.items()}

@@ -11,13 +11,16 @@ from ts_integrations.runtime import device_memory
 
 _MARK = "trainstream_meter"
 
+Sizes = dict[tuple[int, int], int]
+"""The elements of each input of each block, by the block's index and the input's."""
+
 
 @dataclasses.dataclass
 class Profile:
-    """`working_bytes` suffices for blocks whose inputs have up to `sizes` elements."""
+    """`working_bytes` suffices for blocks whose inputs are up to `sizes`."""
 
     working_bytes: int
-    sizes: dict[int, int]
+    sizes: Sizes
     trains: bool
 
 
@@ -35,7 +38,7 @@ class Meter:
         self._sampled = self._guessed = self._floor
         self._highest = self._start.allocated
         self._is_running = True
-        self.sizes: dict[int, int] = {}
+        self.sizes: Sizes = {}
         self.awaits_backward = self.saw_backward = False
 
     def after_block(self, output: object) -> None:

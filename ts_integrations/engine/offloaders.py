@@ -45,6 +45,18 @@ class Offloaders:
         kept = 0 if self.activations is None else self.activations.kept_bytes
         return kept + sum(gradients.held_bytes for gradients in self.gradients)
 
+    def host_bytes_beside(self, optimizer_id: int) -> int:
+        """Host memory held for anything but this optimizer's own state and gradients."""
+        others = [
+            o.core for o in self.optimizers if isinstance(o, OffloadedOptimizer) and id(o) != optimizer_id
+        ]
+        total = sum(core.host_bytes + core.gradients.host_bytes for core in others)
+        if self.activations is not None and self.activations.depot.device.type == "cuda":
+            total += self.activations.depot.nbytes
+        if self.weights is not None:
+            total += sum(self.weights.block_bytes[index] for index in self.weights.streamed)
+        return total
+
     def planned_bytes(self) -> int:
         """Everything on the device now that another placement could take off it."""
         return self.spare_bytes_in_use + (0 if self.weights is None else self.weights.device_bytes)

@@ -1,6 +1,7 @@
 """Tells the tensor functions that touch values from those that only touch metadata."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,11 @@ def is_metadata(func: Callable[..., Any]) -> bool:
         descriptor = func.__self__  # type: ignore[attr-defined]
         return getattr(descriptor, "fget", descriptor).__name__ not in _VALUE_ATTRIBUTES
     return name in _METADATA_METHODS
+
+
+def is_called_to_make_parameter() -> bool:
+    """Whether the caller's caller is ``nn.Parameter(p)``, which wants ``p.detach()`` in p's class."""
+    return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
 
 
 def run_plainly(func: Callable[..., Any], args: Any, kwargs: dict[str, Any] | None) -> Any:

@@ -1,7 +1,7 @@
 """Finds a model's repeated layers, the unit in which activations and weights leave the device."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
@@ -18,7 +18,7 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     an encoder-decoder, or the residual blocks of every stage of a ResNet. The list is empty if the
     model repeats nothing.
     """
-    return list(dict.fromkeys(_blocks_in(model)))
+    return list(dict.fromkeys(_callable(_blocks_in(model))))
 
 
 def resolve_blocks(model: nn.Module, blocks: Blocks | None) -> list[nn.Module]:
@@ -43,7 +43,7 @@ def resolve_blocks(model: nn.Module, blocks: Blocks | None) -> list[nn.Module]:
                 "Pass the model's own layers, or their class name."
             )
     nested = {inner for block in chosen for inner in block.modules() if inner is not block}
-    return [block for block in chosen if block not in nested]
+    return list(dict.fromkeys(_callable(block for block in chosen if block not in nested)))
 
 
 def require_blocks(blocks: list[nn.Module], option: str) -> None:
@@ -58,6 +58,15 @@ def ancestors(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
     """The modules that contain a block. A forward pass may enter through any of them."""
     wanted = set(blocks)
     return [m for m in model.modules() if m not in wanted and not wanted.isdisjoint(m.modules())]
+
+
+def _callable(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """A layer such as ``ModuleList([attention, mlp])`` is never called. Its items are."""
+    for module in modules:
+        if isinstance(module, _CONTAINERS) and type(module).forward is nn.Module.forward:
+            yield from _callable(_weighted(module))
+        else:
+            yield module
 
 
 def _blocks_in(module: nn.Module, in_stage: bool = False) -> Iterator[nn.Module]:

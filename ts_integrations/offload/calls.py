@@ -40,7 +40,7 @@ class BlockCalls:
         in_compiled_code: bool = True,
     ) -> None:
         self._forward, self._block = forward, block
-        self._is_inside = False
+        self._is_inside = self.saw_forward = self.saw_block = False
         kind = _graph_breaking_call() if in_compiled_code else _TraceableCall
         self._calls = [kind(module, None, self) for module in ancestors(model, blocks)]
         self._calls += [kind(module, index, self) for index, module in enumerate(blocks)]
@@ -60,9 +60,10 @@ class BlockCalls:
         with contextlib.ExitStack() as stack:
             if not self._is_inside and not saved_tensors.in_backward():
                 stack.callback(setattr, self, "_is_inside", False)
-                self._is_inside = True
+                self._is_inside = self.saw_forward = True
                 observers.append(stack.enter_context(self._forward(module)))
             if index is not None:
+                self.saw_block = True
                 observers.append(stack.enter_context(self._block(index, inputs)))
             yield observe
 
@@ -73,15 +74,18 @@ class _Call:
     def __init__(self, module: nn.Module, index: int | None, owner: BlockCalls) -> None:
         self._module, self._index = module, index
         self._owner: BlockCalls | None = owner
-        self._inner: Callable[..., Any] = module._call_impl
-        vars(module)["_call_impl"] = self
+        # After `module.compile()`, a call goes to a compiled copy of the method.
+        self._name = "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
+        self._inner: Callable[..., Any] = getattr(module, self._name)
+        self._was_own = self._name in vars(module)
+        vars(module)[self._name] = self
 
     def remove(self) -> None:
         self._owner = None  # Another wrapper may have been put around this one.
-        if vars(self._module).get("_call_impl") is self:
-            del vars(self._module)["_call_impl"]
-            if isinstance(self._inner, _Call):
-                vars(self._module)["_call_impl"] = self._inner
+        if vars(self._module).get(self._name) is self:
+            del vars(self._module)[self._name]
+            if self._was_own:
+                vars(self._module)[self._name] = self._inner
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._owner is None:

@@ -79,6 +79,10 @@ class _Guarded:
 class PendingParameter(_Guarded, nn.Parameter):
     """A parameter whose new value is on its way."""
 
+    def detach(self) -> torch.Tensor:  # type: ignore[override]
+        alias: torch.Tensor = torch.Tensor.detach(self)
+        return nn.Parameter(alias, requires_grad=False) if access.is_called_to_make_parameter() else alias
+
 
 class PendingGradient(_Guarded, torch.Tensor):
     """A CPU gradient that the update is reading in place."""

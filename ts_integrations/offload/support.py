@@ -42,10 +42,12 @@ def check_parameter(param: torch.Tensor, name: str | None = None) -> None:
     if param.dtype not in DTYPES:
         remedy = "Convert it to float32, bfloat16 or float16, or give it an optimizer of its own."
         _refuse(param, name, f"has dtype {param.dtype}", remedy)
+    if (grad_dtype := getattr(param, "grad_dtype", None)) not in (None, param.dtype):
+        _refuse(param, name, f"is {param.dtype} with grad_dtype={grad_dtype}", "Leave grad_dtype as it was.")
     if param.layout != torch.strided:
         _refuse(param, name, f"is sparse ({param.layout})", "Convert it with to_dense().")
     if type(param).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        remedy = "Train a plain tensor, or give this one an optimizer of its own."
+        remedy = "Make it from a plain tensor, such as a .clone(), or give it an optimizer of its own."
         _refuse(param, name, f"is a {type(param).__name__}, which has no memory of its own", remedy)
     if home_of(param) is None and not is_dense(param):
         remedy = "Give it memory of its own with p.data = p.data.contiguous()."

@@ -16,7 +16,8 @@ import torch
 from ts_integrations.config import format_bytes
 from ts_integrations.errors import TrainStreamWarning
 from ts_integrations.runtime import system
-from ts_integrations.runtime.link import Link, Purpose
+from ts_integrations.runtime.link import Link
+from ts_integrations.runtime.traffic import Purpose
 
 ALIGNMENT = 64
 
@@ -63,6 +64,13 @@ def allocate_many(
             )
             offset += size
     return tensors
+
+
+def scratch(numel: int, dtype: torch.dtype) -> torch.Tensor:
+    """A flat tensor for passing use. A large one stays off the heap, where a run of them would pile up."""
+    if numel * dtype.itemsize < 1 << 18:
+        return torch.empty(numel, dtype=dtype, device="cpu")
+    return allocate(numel, dtype, Purpose.STAGING, None)
 
 
 def round_up(nbytes: int, multiple: int) -> int:

@@ -1,24 +1,16 @@
-"""The link between the host and one CUDA device: an upload stream, a download stream and their counters."""
+"""The link between the host and one CUDA device: an upload stream and a download stream."""
 
 import contextlib
-import enum
 import functools
 import sys
-import threading
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
+from ts_integrations.runtime import traffic
 from ts_integrations.runtime.fence import Fence
-
-
-class Purpose(enum.StrEnum):
-    STATE = "state"
-    GRADIENTS = "gradients"
-    ACTIVATIONS = "activations"
-    WEIGHTS = "weights"
-    STAGING = "staging"
+from ts_integrations.runtime.traffic import Direction, Purpose
 
 
 class Copy(NamedTuple):
@@ -53,26 +45,6 @@ class Arrival:
             self.fence.order(self._owner)  # The upload must not land in the block's next tensor.
 
 
-_lock = threading.Lock()
-_moved = {direction: dict.fromkeys(Purpose, 0) for direction in ("upload_bytes", "download_bytes")}
-
-
-def transfer_stats(*, reset: bool = False) -> dict[str, dict[str, int]]:
-    """Bytes that this process has copied, as ``["upload_bytes" | "download_bytes"][purpose | "total"]``.
-
-    With ``reset=True``, counting then starts again from zero.
-    """
-    with _lock:
-        stats = {
-            direction: {**{purpose.value: n for purpose, n in moved.items()}, "total": sum(moved.values())}
-            for direction, moved in _moved.items()
-        }
-        if reset:
-            for moved in _moved.values():
-                moved.update(dict.fromkeys(Purpose, 0))
-    return stats
-
-
 class Link:
     """Queues copies beside compute. Callers keep both ends alive until the returned fence fires."""
 
@@ -97,11 +69,11 @@ class Link:
 
     def download(self, copies: Iterable[Copy], purpose: Purpose, *after: Fence | None) -> Fence:
         pairs = [(copy.host, copy.device) for copy in copies]
-        return self._copy(pairs, self.download_stream, after, _moved["download_bytes"], purpose)
+        return self._copy(pairs, self.download_stream, after, "download_bytes", purpose)
 
     def upload(self, copies: Iterable[Copy], purpose: Purpose, *after: Fence | None) -> Fence:
         pairs = [(copy.device, copy.host) for copy in copies]
-        return self._copy(pairs, self.upload_stream, after, _moved["upload_bytes"], purpose)
+        return self._copy(pairs, self.upload_stream, after, "upload_bytes", purpose)
 
     def fetch(self, pieces: Sequence[torch.Tensor], purpose: Purpose, *after: Fence | None) -> Arrival:
         """Upload flat host tensors, end to end, into a new device tensor."""
@@ -142,7 +114,7 @@ class Link:
         pairs: list[tuple[torch.Tensor, torch.Tensor]],
         stream: torch.cuda.Stream,
         after: Iterable[Fence | None],
-        moved: dict[Purpose, int],
+        direction: Direction,
         purpose: Purpose,
     ) -> Fence:
         for fence in after:
@@ -151,7 +123,5 @@ class Link:
         with torch.cuda.stream(stream):
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
-        nbytes = sum(source.nbytes for _, source in pairs)
-        with _lock:
-            moved[purpose] += nbytes
+        traffic.count(direction, purpose, sum(source.nbytes for _, source in pairs))
         return Fence(stream)

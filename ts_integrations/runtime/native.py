@@ -7,19 +7,57 @@ from typing import TypeAlias
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]  # public, but not in __all__
 
-from ts_integrations._native import AdamRule, Array, Pool, Ticket, from_dlpack, instruction_sets
+from ts_integrations._native import (
+    AdamRule,
+    Array,
+    Encoding,
+    Pool,
+    Ticket,
+    bytes_of,
+    convert,
+    from_bytes,
+    from_dlpack,
+    instruction_sets,
+)
 from ts_integrations.errors import ConfigError
 
-__all__ = ["AdamItem", "AdamRule", "Array", "HostPool", "Ticket", "as_array", "instruction_sets"]
+__all__ = [
+    "ENCODINGS",
+    "AdamItem",
+    "AdamRule",
+    "Array",
+    "Encoding",
+    "HostPool",
+    "Ticket",
+    "as_array",
+    "bytes_as_array",
+    "bytes_of",
+    "convert",
+    "instruction_sets",
+]
 
 AdamItem: TypeAlias = tuple[Array, Array, Array, Array, Array | None, AdamRule]
 """One tensor's update: master, exp_avg, exp_avg_sq, grad, weight and rule."""
 
+ENCODINGS = {
+    torch.float32: Encoding.FLOAT32,
+    torch.bfloat16: Encoding.BFLOAT16,
+    torch.float16: Encoding.FLOAT16,
+}
 _ISA_VARIABLE = "TRAINSTREAM_ISA"
 
 
 def as_array(tensor: torch.Tensor) -> Array:
     """View a contiguous float32, bfloat16 or float16 CPU tensor as a flat array that keeps it alive."""
+    return from_dlpack(_capsule(tensor))
+
+
+def bytes_as_array(memory: torch.Tensor, encoding: Encoding, size: int, position: int = 0) -> Array:
+    """View the start of a uint8 tensor as `size` elements, from `position` on in a larger whole."""
+    return from_bytes(_capsule(memory), encoding, size, position)
+
+
+def _capsule(tensor: torch.Tensor) -> object:
     if not tensor.is_cpu:
         raise ValueError(f"The tensor is on {tensor.device}, and the host kernels need it on the CPU.")
     if tensor.requires_grad:
@@ -28,7 +66,7 @@ def as_array(tensor: torch.Tensor) -> Array:
         raise ValueError("The tensor's elements are not stored one after another. Pass a contiguous copy.")
     # The capsule holds a tensor, not its storage. It gets an alias of its own, or a later
     # `tensor.data = ...` would free the memory under the array.
-    return from_dlpack(to_dlpack(tensor.detach()))
+    return to_dlpack(tensor.detach())
 
 
 class HostPool:
@@ -47,11 +85,13 @@ class HostPool:
         self._pool = Pool(threads, self.instruction_set)
 
     def adamw(self, items: Sequence[AdamItem], *, adopt: bool) -> Ticket:
-        """Scale the gradient, update the float32 master and moments, and round the weight, in one pass.
+        """Scale the gradient, update the float32 master and the moments, and round the weight, in one pass.
 
         The scaled gradient is rounded to grad's dtype, and grad itself is only read. `weight` has grad's
         dtype, or is None for float32, whose master is the weight. With `adopt`, an element of `weight`
         that is not its master rounded replaces that master first; without, `weight` is only written.
+        Moments are float32, bfloat16 or blocks. The last two are rounded stochastically, by a hash of the
+        rule's step and of each element's position.
         Memory that the call writes may appear in it only once.
         """
         return self._pool.adamw(items, adopt)

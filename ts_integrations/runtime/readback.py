@@ -6,7 +6,8 @@ import threading
 import torch
 
 from ts_integrations.runtime import host_memory
-from ts_integrations.runtime.link import Link, Purpose
+from ts_integrations.runtime.link import Link
+from ts_integrations.runtime.traffic import Purpose
 
 
 class Readback:

@@ -1,10 +1,20 @@
-"""Memory system calls, each with a fallback for platforms that lack it."""
+"""System calls for memory and files, each with a fallback for platforms that lack it."""
 
 import contextlib
+import ctypes
+import errno
 import mmap
+import os
+import threading
+from pathlib import Path
 from typing import TypeVar
 
 _Map = TypeVar("_Map", bound=mmap.mmap)
+
+DIRECT_ALIGNMENT = 4096
+"""Direct I/O takes addresses, offsets and lengths that are multiples of this."""
+_MADV_PAGEOUT = 21
+_seeking = threading.Lock()
 
 
 def map_memory(kind: type[_Map], nbytes: int) -> _Map:
@@ -22,3 +32,91 @@ def _advise(memory: mmap.mmap, advice: str) -> None:
     if hasattr(mmap, advice) and hasattr(memory, "madvise"):
         with contextlib.suppress(OSError):  # Advice changes speed and sharing, never contents.
             memory.madvise(getattr(mmap, advice))
+
+
+def trim_heap() -> None:
+    """Give freed memory back to the system. glibc otherwise keeps what lies between live blocks."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def is_mapped_from_file(address: int) -> bool:
+    """False where the system does not say."""
+    for span, _, _, _, inode, *_ in _table("/proc/self/maps"):
+        start, stop = (int(end, 16) for end in span.split("-"))
+        if start <= address < stop:
+            return inode != "0"
+    return False
+
+
+def page_out(address: int, nbytes: int) -> None:
+    """Let mapped pages leave this process's RAM now. They come back unchanged if they are used again."""
+    start = address - address % mmap.PAGESIZE
+    length = ctypes.c_size_t(address + nbytes - start)
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, _MADV_PAGEOUT)
+
+
+def is_in_ram(descriptor: int) -> bool:
+    """Whether a file's contents take RAM, as on tmpfs. False where the system does not say."""
+    number = os.fstat(descriptor).st_dev
+    for _, _, device, *rest in _table("/proc/self/mountinfo"):
+        if device == f"{os.major(number)}:{os.minor(number)}":
+            kind, source, *_ = rest[rest.index("-") + 1 :]
+            return kind in ("tmpfs", "ramfs", "devtmpfs") or source.startswith(("/dev/zram", "/dev/ram"))
+    return False
+
+
+def _table(path: str) -> list[list[str]]:
+    try:
+        return [line.split() for line in Path(path).read_text(errors="replace").splitlines()]
+    except OSError:
+        return []
+
+
+def bypass_cache(descriptor: int) -> bool:
+    """Turn direct I/O on for an empty file, if its file system takes that."""
+    try:
+        import fcntl
+
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+    except (ImportError, AttributeError, OSError):
+        return False
+    try:  # Some accept the flag, and refuse the first write or read.
+        page = memoryview(mmap.mmap(-1, DIRECT_ALIGNMENT))
+        write_at(descriptor, page, 0)
+        read_at(descriptor, page, 0)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+        return False
+    return True
+
+
+def extend_file(descriptor: int, old_size: int, size: int) -> None:
+    """Lengthen a file, with blocks set aside for it where the file system can do that."""
+    try:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(descriptor, old_size, size - old_size)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+            os.ftruncate(descriptor, old_size)  # It keeps the blocks that it did get.
+            raise
+    os.ftruncate(descriptor, size)
+
+
+def read_at(descriptor: int, memory: memoryview, offset: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, [memory], offset)
+    with _seeking, open(descriptor, "rb", buffering=0, closefd=False) as file:
+        file.seek(offset)
+        return file.readinto(memory)
+
+
+def write_at(descriptor: int, memory: memoryview, offset: int) -> int:
+    if hasattr(os, "pwrite"):
+        return os.pwrite(descriptor, memory, offset)
+    with _seeking:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.write(descriptor, memory)

@@ -1,13 +1,14 @@
 """The background thread that waits for fences and drives the native pool."""
 
 import functools
+import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
 
-from ts_integrations.errors import TrainStreamError
+from ts_integrations.errors import DiskError, TrainStreamError
 from ts_integrations.runtime.cpus import default_threads
 from ts_integrations.runtime.native import HostPool, choose_instruction_set
 
@@ -25,19 +26,35 @@ class Worker:
         self._instruction_set = choose_instruction_set(None)  # A bad one is refused now, not in mid-step.
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="trainstream")
         self._failure: BaseException | None = None
+        self._process: int | None = None
 
     @functools.cached_property
     def pool(self) -> HostPool:
         return HostPool(self.threads, self._instruction_set)
 
     def submit(self, job: Callable[[], T], device: torch.device | None) -> Future[T]:
-        self.check()
+        self.settle_here()
         return self._executor.submit(self._run, job, device)
 
+    def settle_here(self) -> None:
+        """From now on its threads or its owner's memory exist in this process only."""
+        self.check()
+        self._process = os.getpid()
+
     def check(self) -> None:
-        """Raise if any job has failed."""
+        """Raise if any job has failed, or if this is a fork of the process that it works in."""
+        if self._process not in (None, os.getpid()):
+            raise TrainStreamError(
+                "This process was forked from one that is training, and offloaded state and its threads stay "
+                "with the parent. Make the optimizer after the fork, or start processes with spawn."
+            )
         if self._failure is not None:
             raise _explain(self._failure) from self._failure
+
+    def fail(self, error: BaseException) -> None:
+        """Treat an error on another thread as a job's, and raise it."""
+        self._failure = error
+        self.check()
 
     def _run(self, job: Callable[[], T], device: torch.device | None) -> T:
         self.check()
@@ -51,7 +68,7 @@ class Worker:
 
 
 def _explain(failure: BaseException) -> TrainStreamError:
-    return TrainStreamError(
-        f"A background job failed ({failure!r}), so weights and optimizer state may be partly updated. "
-        "Restart from the last checkpoint."
-    )
+    outcome = "Weights and optimizer state may be partly updated. Restart from the last checkpoint."
+    if isinstance(failure, DiskError):
+        return DiskError(f"{failure} {outcome}", failure.needed_bytes)
+    return TrainStreamError(f"A background job failed ({failure!r}). {outcome}")

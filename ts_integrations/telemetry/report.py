@@ -41,7 +41,7 @@ class MemoryReport(dict[str, dict[str, int]]):
 
 def measure(model: nn.Module, parts: Parts) -> MemoryReport:
     report = MemoryReport({tier: dict.fromkeys(KINDS, 0) for tier in TIERS})
-    device, host = report["device_bytes"], report["host_bytes"]
+    device, host, disk = (report[tier] for tier in TIERS)
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         if (home := home_of(tensor)) is not None:
             host["weights"] += home.layout.nbytes
@@ -55,11 +55,11 @@ def measure(model: nn.Module, parts: Parts) -> MemoryReport:
         host["state"] += core.host_bytes
         host["gradients"] += core.gradients.host_bytes
         device["gradients"] += core.gradients.held_bytes
-    if parts.activations is not None:
-        host["activations"], device["activations"] = (
-            parts.activations.pool.nbytes,
-            parts.activations.peak_bytes,
-        )
+        disk["state"] += core.tiers.disk_bytes
+        disk["gradients"] += core.gradients.disk_bytes
+    if (tape := parts.activations) is not None:
+        source, target = (device, host) if tape.depot.device.type == "cuda" else (host, disk)
+        source["activations"], target["activations"] = tape.peak_bytes, tape.depot.nbytes
     return report
 
 
@@ -69,11 +69,21 @@ def summarize(model: nn.Module, config: OffloadConfig, device: torch.device, par
     if trained:
         threads = parts.optimizers[0].gradients.worker.threads
         count = sum(param.numel() for param in trained)
+        moments = "" if config.state_dtype == "float32" else f" with {config.state_dtype} moments"
+        place = _place_of_state(config, parts.optimizers[0])
         clauses.append(
-            f"optimizer state of {count:,} parameters in host RAM, updated on {threads} CPU threads"
+            f"optimizer state of {count:,} parameters{moments} {place}, updated on {threads} CPU threads"
         )
     if device.type != "cuda":
-        clauses.append("no GPU is in use, so weights, gradients and activations stay where they are")
+        spills = {
+            "weights": False,
+            "gradients": any(core.gradients.spills for core in parts.optimizers),
+            "activations": parts.activations is not None,
+        }
+        if leaving := [kind for kind in spills if spills[kind]]:
+            clauses.append(f"{_listed(leaving)} go to {config.offload_dir}")
+        staying = _listed([kind for kind in spills if not spills[kind]])
+        clauses.append(f"no GPU is in use, so {staying} stay where they are")
         return f"trainstream on cpu: {'; '.join(clauses)}."
     if trained:
         size = format_bytes(sum(param.nbytes for param in trained))
@@ -94,3 +104,16 @@ def summarize(model: nn.Module, config: OffloadConfig, device: torch.device, par
     else:
         clauses.append(f"activations of {parts.activations.leaving} of {parts.blocks} blocks go to host RAM")
     return f"trainstream on {device}: {'; '.join(clauses)}."
+
+
+def _place_of_state(config: OffloadConfig, core: Core) -> str:
+    if (file := core.tiers.file) is None:
+        return "in host RAM"
+    on_disk = f"in {file.folder} ({'direct' if file.is_direct else 'buffered'} I/O)"
+    if config.host_memory is None:
+        return on_disk
+    return f"in host RAM up to {format_bytes(config.host_memory)} and then {on_disk}"
+
+
+def _listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))

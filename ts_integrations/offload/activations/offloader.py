@@ -10,6 +10,7 @@ from torch import nn
 from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import ConfigError
 from ts_integrations.offload import casts, support
+from ts_integrations.offload.activations.depots import HostDepot
 from ts_integrations.offload.activations.tape import Tape
 from ts_integrations.offload.blocks import require_blocks, resolve_blocks
 from ts_integrations.offload.calls import BlockCalls
@@ -35,18 +36,18 @@ class ActivationOffloader:
             raise ConfigError("ActivationOffloader takes true or a fraction. For auto, use ts.wrap(model).")
         self.blocks = resolve_blocks(model, config.blocks)
         require_blocks(self.blocks, "activations")
-        self._tape = Tape(device, math.ceil(config.activations * len(self.blocks)))
+        self._tape = Tape(HostDepot(device), math.ceil(config.activations * len(self.blocks)))
         self._calls = BlockCalls(model, self.blocks, self._tape.forward, self._block)
 
     @property
     def host_bytes(self) -> int:
-        return self._tape.pool.nbytes
+        return self._tape.depot.nbytes
 
     def remove(self) -> None:
         """Stop offloading. Graphs that were built meanwhile can still run backward."""
         self._calls.remove()
         self._tape.drain()
-        self._tape.pool.trim()
+        self._tape.depot.trim()
 
     def __enter__(self) -> Self:
         return self

@@ -7,7 +7,8 @@ import torch
 
 from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.fence import Fence
-from ts_integrations.runtime.link import Link, Purpose
+from ts_integrations.runtime.link import Link
+from ts_integrations.runtime.traffic import Purpose
 
 
 class Slab:

@@ -9,11 +9,9 @@ import torch
 from torch import nn
 
 from ts_integrations.offload import saved_tensors
-from ts_integrations.offload.activations.slabs import SlabPool
+from ts_integrations.offload.activations.depots import Depot
 from ts_integrations.offload.activations.stash import Stash, span_of
 from ts_integrations.offload.layout import Geometry, storage_key
-from ts_integrations.runtime.link import Link
-from ts_integrations.runtime.queues import Departures
 
 _MIN_BYTES = 1024  # Smaller tensors cost more in launches than they free.
 _IDLE_PASSES = 200  # Pinning is slow, so unused host memory is given back only after this many passes.
@@ -37,15 +35,14 @@ class _Visit:
 class Tape:
     """Offloads the first `leaving` blocks' saved tensors. Its owner calls `forward` and `block`."""
 
-    def __init__(self, device: torch.device, leaving: int) -> None:
-        self._link, self.leaving = Link.to(device), leaving
+    def __init__(self, depot: Depot, leaving: int) -> None:
+        self.depot, self.leaving = depot, leaving
         self.keep_bytes = 0
         """The newest saved tensors stay on the device up to this size."""
         self.window_bytes: int | None = None
         """How far downloads may lag and uploads may lead. By default, a block's worth."""
         self.block_bytes = 0
         """The most that one block has saved."""
-        self.pool, self._departures = SlabPool(self._link), Departures()
         self._visit = _Visit(None)
         self._known: weakref.WeakValueDictionary[object, Stash] = weakref.WeakValueDictionary()
         self._kept: dict[weakref.ref[Stash], int] = {}  # Oldest first.
@@ -55,19 +52,21 @@ class Tape:
         self._last_sending_visit = self._backward_visit = -1
         self._idle_passes = 0
         with torch.inference_mode(False):
-            self._nothing = torch.empty(0, device=device)
+            self._nothing = torch.empty(0, device=depot.device)
 
     @contextlib.contextmanager
     def forward(self, module: nn.Module) -> Iterator[None]:
         """Around the outermost call. Where another package already offloads, that one is left to it."""
         self.drain()
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
             yield
             return
+        if not any(reference() for reference in self._visit.stashes):
+            self._visit.stashes, self._visit.nbytes = [], 0
         self.peak_bytes = self.kept_bytes
         self._idle_passes += 1
         if self._idle_passes == _IDLE_PASSES:
-            self.pool.trim()
+            self.depot.trim()
         with torch._C.DisableTorchFunctionSubclass():  # Looking at a storage is no read of the weight.
             tensors = itertools.chain(module.parameters(), module.buffers())
             self._weights = {storage_key(tensor) for tensor in tensors if tensor.layout == torch.strided}
@@ -97,7 +96,7 @@ class Tape:
 
     def drain(self) -> None:
         """Free what a finished or abandoned pass has left on the device."""
-        self._departures.drain()
+        self.depot.drain()
         self._forget(after=-1)
 
     # Forward
@@ -125,7 +124,7 @@ class Tape:
     def _is_activation(self, tensor: torch.Tensor) -> bool:
         return (
             type(tensor) is torch.Tensor
-            and tensor.device == self._link.device
+            and tensor.device == self.depot.device
             and saved_tensors.is_plain(tensor)
             and tensor.numel() > 0
             and not isinstance(tensor._base, nn.Parameter)
@@ -140,7 +139,7 @@ class Tape:
         key = storage._cdata, base._cdata, tensor._version, span
         stash = self._known.get(key)
         if stash is None or stash.origin() is not storage:
-            stash = self._known[key] = Stash(storage, span, self._visit.number, self._link)
+            stash = self._known[key] = Stash(storage, span, self._visit.number)
             self._visit.nbytes += len(span)
             if self._visit.leaves:
                 self._queue(stash)
@@ -160,7 +159,7 @@ class Tape:
         while self.kept_bytes > self.keep_bytes:
             oldest = next(iter(self._kept))
             if (stash := oldest()) is not None:
-                self._departures.hold(*stash.send(self.pool), self._window)
+                stash.send(self.depot, self._window)
                 self._last_sending_visit, self._idle_passes = self._visit.number, 0
             self._unqueue(oldest)
         self.peak_bytes = max(self.peak_bytes, self.kept_bytes)
@@ -176,7 +175,7 @@ class Tape:
             self._forget(after=visit.number)  # With retain_graph, nothing else would free these.
             self._backward_visit = visit.number
             if visit.number < self._last_sending_visit:
-                self._departures.drain()
+                self.depot.drain()
 
     def _forget(self, after: int) -> None:
         self._backward_visit = -1

@@ -2,5 +2,6 @@
 
 from ts_integrations.offload.gradients.host import Delivery
 from ts_integrations.offload.gradients.offloader import GradientOffloader
+from ts_integrations.offload.gradients.spilled import spilled_gradient
 
-__all__ = ["Delivery", "GradientOffloader"]
+__all__ = ["Delivery", "GradientOffloader", "spilled_gradient"]

@@ -8,10 +8,11 @@ import torch
 
 from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.fence import Fence
-from ts_integrations.runtime.link import Link, Purpose
+from ts_integrations.runtime.link import Link
 from ts_integrations.runtime.native import as_array
 from ts_integrations.runtime.queues import Departures, StagingRing
 from ts_integrations.runtime.readback import Readback, Readbacks
+from ts_integrations.runtime.traffic import Purpose
 from ts_integrations.runtime.worker import Worker
 
 

@@ -11,15 +11,17 @@ import torch
 
 from ts_integrations.offload.gradients.channel import Buffer, Channel
 from ts_integrations.offload.layout import Layout
+from ts_integrations.runtime.disk_queues import DiskArray
 from ts_integrations.runtime.fence import Fence
-from ts_integrations.runtime.link import Copy, Purpose
+from ts_integrations.runtime.link import Copy
 from ts_integrations.runtime.native import Array, HostPool, Ticket, as_array
+from ts_integrations.runtime.traffic import Purpose
 
 
 class Delivery(NamedTuple):
     """A gradient as a host job sees it: `array` times `factors`, once `wait` has returned."""
 
-    array: Array
+    array: Array | DiskArray
     factors: Sequence[SupportsFloat] = ()
     transfer: Fence | None = None
     job: Future[object] | None = None
@@ -115,7 +117,7 @@ class HostGradient:
             self._departing = weakref.ref(flat)
             self._hold(None)
         if measure and not self._squares and not self._is_zero:
-            self._squares = [self._submit(lambda pool, total: pool.squared_norm(total.array))]
+            self._squares = [self._submit(lambda pool, total, scale: pool.squared_norm(total))]
 
     # Reading
 
@@ -169,12 +171,12 @@ class HostGradient:
             lease.waits.append(squares[-1].result)
         self._departing, self._factors, self._squares = _nothing, (), squares
 
-    def _submit(self, start: Callable[[HostPool, Delivery], Ticket]) -> Future[float]:
-        worker, total = self.channel.worker, self._snapshot()
+    def _submit(self, start: Callable[[HostPool, Array, float], Ticket]) -> Future[float]:
+        worker, array, total = self.channel.worker, self.buffer.array, self._snapshot()
 
         def job() -> float:
             total.wait()
-            return start(worker.pool, total).wait()
+            return start(worker.pool, array, total.scale).wait()
 
         future = worker.submit(job, self.device)
         self.buffer.job = future  # type: ignore[assignment]
@@ -187,10 +189,10 @@ class _AddPiece:
     landed: Fence
     start: int
 
-    def __call__(self, pool: HostPool, total: Delivery) -> Ticket:
+    def __call__(self, pool: HostPool, total: Array, scale: float) -> Ticket:
         self.landed.wait()
-        piece = total.array.slice(self.start, self.start + len(self.addend))
-        return pool.accumulate(piece, self.addend, total.scale)
+        piece = total.slice(self.start, self.start + len(self.addend))
+        return pool.accumulate(piece, self.addend, scale)
 
 
 def _nothing() -> None:

@@ -1,7 +1,7 @@
 """GradientOffloader: the hooks that take each gradient off the device as backward produces it."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import torch
@@ -12,9 +12,14 @@ from ts_integrations.config import OffloadConfig
 from ts_integrations.offload import support
 from ts_integrations.offload.gradients.channel import Buffer, Channel
 from ts_integrations.offload.gradients.host import HostGradient
+from ts_integrations.offload.gradients.spilled import DiskGradient, SpilledStandIn
 from ts_integrations.offload.gradients.standin import GradientStandIn, whole_gradient
+from ts_integrations.offload.stored import StoredValue
 from ts_integrations.offload.weights import layout_of
+from ts_integrations.runtime.disk import SpillFile, disk_bytes
+from ts_integrations.runtime.disk_queues import Outbox
 from ts_integrations.runtime.queues import bucket_bytes
+from ts_integrations.runtime.traffic import Purpose
 from ts_integrations.runtime.worker import Worker
 
 
@@ -39,6 +44,9 @@ class GradientOffloader:
         """Set by whoever knows. Otherwise a step is taken to have as many backwards as the one before."""
         self.accumulates = False
         """Whether a step with several backwards has been seen."""
+        self.spills = False
+        """Whether gradients on the CPU are to go to the file that `spill_to` gives."""
+        self._disk: tuple[SpillFile, Outbox] | None = None
         self._taps: dict[int, _Tap] = {}
         self._channels: dict[torch.device, Channel] = {}
         self.add(params.parameters() if isinstance(params, nn.Module) else params)
@@ -51,12 +59,25 @@ class GradientOffloader:
                 if stream:
                     tap.hook()
 
+    def follow(self, params: Sequence[torch.Tensor], *, stream: bool) -> None:
+        """Take on exactly these. Users replace parameters in an optimizer's groups directly."""
+        ids = set(map(id, params))
+        if ids != self._taps.keys():
+            for key in self._taps.keys() - ids:
+                self._taps.pop(key).release()
+            self.add(params, stream=stream)
+
+    def spill_to(self, file: SpillFile) -> None:
+        if self.spills:
+            self._disk = file, Outbox()
+
     def remove(self) -> None:
         """Stop streaming. Gradients that have left stay readable."""
         for tap in self._taps.values():
-            tap.unhook()
+            tap.release()
         self._taps.clear()
         self._channels.clear()
+        self._disk = None
 
     def __enter__(self) -> Self:
         return self
@@ -102,6 +123,15 @@ class GradientOffloader:
         return sum(buffer.tensor.nbytes for channel in self._channels.values() for buffer in channel.buffers)
 
     @property
+    def disk_bytes(self) -> int:
+        return 0 if self._disk is None else self._disk[0].used(Purpose.GRADIENTS)
+
+    @property
+    def spilling_bytes(self) -> int:
+        """The room on disk that a step's gradients will take."""
+        return sum(disk_bytes(p.nbytes) for p in self.trainable if p.is_cpu) if self.spills else 0
+
+    @property
     def trainable(self) -> list[torch.Tensor]:
         return [tap.param for tap in self._taps.values() if tap.param.requires_grad]
 
@@ -128,12 +158,17 @@ class _Tap:
         self.param, self._offloader = param, offloader
         self.expected_arrivals = 1
         self._spare: list[Buffer] = []
+        self._spare_on_disk: list[StoredValue] = []
         self._handles: list[RemovableHandle] = []
-        self._user_owns_grad = False
+        self._user_owns_grad = self._is_released = False
+        self._displaced: list[weakref.ref[_Tap]] = []
 
     def hook(self) -> None:
-        if (previous := _hooked.get(id(self.param))) is not None:
+        if (previous := _hooked.get(id(self.param))) is not None and previous is not self:
             previous.unhook()
+            self._displaced = [
+                tap for tap in (*previous._displaced, weakref.ref(previous)) if tap() is not None
+            ]
         _hooked[id(self.param)] = self
         with support.hookable(self.param):
             self._handles = [
@@ -141,12 +176,25 @@ class _Tap:
                 self.param.register_post_accumulate_grad_hook(self._after_accumulation),
             ]
         grad = self.param.grad
-        if grad is not None and _can_leave(grad) and grad.untyped_storage().nbytes() == grad.nbytes:
+        if (
+            grad is not None
+            and grad.is_cuda
+            and _can_leave(grad)
+            and grad.untyped_storage().nbytes() == grad.nbytes
+        ):
             self._replace(grad.clone()).send(measure=False)  # `zero_grad(set_to_none=False)` would keep it.
 
     def unhook(self) -> None:
         while self._handles:
             self._handles.pop().remove()
+
+    def release(self) -> None:
+        """Unhook for good, and hand the parameter back to the tap that this one took over from."""
+        was_hooked, self._is_released = bool(self._handles), True
+        self.unhook()
+        waiting = [tap for reference in self._displaced if (tap := reference()) and not tap._is_released]
+        if was_hooked and waiting:
+            waiting[-1].hook()
 
     def wrap(self, grad: torch.Tensor) -> HostGradient:
         layout = layout_of(self.param)
@@ -159,6 +207,12 @@ class _Tap:
         GradientStandIn.install(self.param, gradient)
         return gradient
 
+    def _spill(self, grad: torch.Tensor) -> None:
+        if (disk := self._offloader._disk) is not None and grad.is_cpu and _can_leave(grad):
+            gradient = DiskGradient(layout_of(self.param), *disk, self._spare_on_disk)
+            gradient.store(gradient.layout.flatten(grad))
+            SpilledStandIn.install(self.param, gradient)
+
     def _before_accumulation(self, incoming: torch.Tensor | None) -> None:
         # A tensor that someone put in `.grad`, such as a view of DDP's bucket, is theirs to read and write.
         self._user_owns_grad = self.param.grad is not None and whole_gradient(self.param.grad) is None
@@ -168,6 +222,9 @@ class _Tap:
     def _after_accumulation(self, param: torch.Tensor) -> None:
         grad, offloader = param.grad, self._offloader
         if grad is None or self._user_owns_grad:
+            return
+        if not grad.is_cuda:
+            self._spill(grad)
             return
         gradient = whole_gradient(grad)
         if gradient is None:
@@ -186,4 +243,4 @@ class _Tap:
 def _can_leave(grad: torch.Tensor) -> bool:
     """`create_graph=True` gives gradients that are part of a graph, and those stay."""
     is_plain = type(grad) is torch.Tensor and grad.layout == torch.strided and not grad.requires_grad
-    return is_plain and grad.is_cuda and grad.dtype in support.DTYPES and grad.numel() > 0
+    return is_plain and grad.dtype in support.DTYPES and grad.numel() > 0

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch._ops import OpOverload
@@ -11,7 +11,7 @@ from torch.utils._foreach_utils import _foreach_supported_types
 
 from ts_integrations.errors import UnsupportedError
 from ts_integrations.offload.gradients.host import HostGradient
-from ts_integrations.offload.standin import StandIn
+from ts_integrations.offload.standin import Backing, StandIn
 
 aten = torch.ops.aten
 
@@ -21,9 +21,10 @@ class GradientStandIn(StandIn):
 
     backing: HostGradient
     owner: Callable[[], torch.Tensor | None] | None = None
+    fast_paths: ClassVar[dict[OpOverload, Callable[..., Any]]]
 
     @classmethod
-    def install(cls, param: torch.Tensor, gradient: HostGradient) -> None:
+    def install(cls, param: torch.Tensor, gradient: Backing) -> None:
         standin = cls(gradient)
         standin.owner = weakref.ref(param)
         param.grad = standin
@@ -32,7 +33,7 @@ class GradientStandIn(StandIn):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: OpOverload, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if (fast_path := _FAST_PATHS.get(func)) is not None:
+        if (fast_path := cls.fast_paths.get(func)) is not None:
             result = fast_path(*args, **(kwargs or {}))
             if result is not NotImplemented:
                 return result
@@ -62,13 +63,13 @@ _foreach_supported_types.append(GradientStandIn)  # type: ignore[arg-type]
 
 def _refuse(what: str) -> NoReturn:
     raise UnsupportedError(
-        f"{what} needs a gradient's device memory, but this gradient is on the host. "
+        f"{what} needs a gradient's memory, but this gradient is offloaded. "
         "Use p.grad.clone(), or set gradients=False to keep gradients on the device."
     )
 
 
 def whole_gradient(tensor: object) -> HostGradient | None:
-    return tensor.backing if isinstance(tensor, GradientStandIn) and tensor.geometry is None else None
+    return tensor.backing if type(tensor) is GradientStandIn and tensor.geometry is None else None
 
 
 def _partition(tensors: Sequence[torch.Tensor]) -> tuple[list[HostGradient], list[torch.Tensor]] | None:
@@ -78,7 +79,7 @@ def _partition(tensors: Sequence[torch.Tensor]) -> tuple[list[HostGradient], lis
     return (gradients, ordinary) if gradients and len(gradients) + len(ordinary) == len(tensors) else None
 
 
-def _is_scalar(value: object) -> bool:
+def is_scalar(value: object) -> bool:
     if isinstance(value, torch.Tensor):
         return value.numel() == 1 and value.is_floating_point() and not isinstance(value, StandIn)
     return isinstance(value, int | float)
@@ -100,7 +101,7 @@ def _foreach_add(tensors: list[torch.Tensor], others: list[torch.Tensor], *, alp
 
 
 def _foreach_mul(tensors: list[torch.Tensor], other: Any) -> Any:
-    if not _is_scalar(other) or (parts := _partition(tensors)) is None:
+    if not is_scalar(other) or (parts := _partition(tensors)) is None:
         return NotImplemented
     gradients, ordinary = parts
     factor = gradients[0].channel.factor(other)
@@ -178,7 +179,7 @@ def _single(foreach: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args: NotImplemented if foreach([self], *args) is NotImplemented else self
 
 
-_FAST_PATHS: dict[OpOverload, Callable[..., Any]] = {
+GradientStandIn.fast_paths = {
     aten.add_.Tensor: _add,
     aten.mul_.Scalar: _single(_foreach_mul),
     aten.mul_.Tensor: _single(_foreach_mul),

@@ -42,6 +42,7 @@ class OffloadedOptimizer(Optimizer):
         if "core" in vars(self):
             self.core.detach()
             core.before_update = self.core.before_update
+            core.tiers.neighbours = self.core.tiers.neighbours
         self.core = core
         vars(self).pop("state", None)
         # With this flag, which fused=True sets, GradScaler would leave unscaling to step().
@@ -51,7 +52,7 @@ class OffloadedOptimizer(Optimizer):
 
     @property
     def state(self) -> collections.defaultdict[Any, Any]:
-        """As in stock, but in host memory. Reading it waits for the update under way."""
+        """As in stock, but off the device. Reading it waits for the update under way."""
         return self.core.entries if hasattr(self, "core") else _as_state(vars(self)["state"])
 
     @state.setter
@@ -116,5 +117,6 @@ def _update(optimizer: OffloadedOptimizer) -> None:
             f"{', '.join(needs_model)} cannot take effect in an optimizer alone. "
             "Call ts.wrap(model, optimizer) before training."
         )
+    core.follow(optimizer.param_groups)
     with torch.inference_mode(False), torch.no_grad():
         core.update(optimizer)

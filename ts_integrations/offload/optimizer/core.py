@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from ts_integrations.config import OffloadConfig
 from ts_integrations.offload import support
 from ts_integrations.offload.gradients import GradientOffloader
+from ts_integrations.offload.optimizer.tiers import Tiers
 
 Group = dict[str, Any]
 Entry = dict[str, Any]
@@ -31,6 +32,8 @@ class Core(abc.ABC):
         for group in groups:
             self._check(group)
         self.gradients = GradientOffloader((), threads=config.threads)
+        self.gradients.spills = config.gradients is True and config.offload_dir is not None
+        self.tiers = Tiers(config, self.gradients)
         self.is_detached = False
         self.before_update: dict[int, Callable[[], None]] = {}
         """For each model that this optimizer trains, by its id, a method of that model's engine."""
@@ -40,6 +43,11 @@ class Core(abc.ABC):
     def add_group(self, group: Group) -> None:
         self._check(group)
         self.gradients.add(group["params"], stream=bool(self.config.gradients))
+
+    def follow(self, groups: Sequence[Group]) -> None:
+        if not self.is_detached:
+            params = [param for group in groups for param in group["params"]]
+            self.gradients.follow(params, stream=bool(self.config.gradients))
 
     def detach(self) -> None:
         """Take every hook off the parameters. The state stays readable, and step() still works."""
@@ -67,7 +75,7 @@ class Core(abc.ABC):
 
     @abc.abstractmethod
     def adopt(self) -> None:
-        """Move what `entries` holds to the host now, and not at the next step."""
+        """Move what `entries` holds to its tier now, and not at the next step. Reserve room for the rest."""
 
     @abc.abstractmethod
     def check_group(self, group: Group) -> None: ...

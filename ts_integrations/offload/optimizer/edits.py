@@ -14,7 +14,8 @@ from collections.abc import Sequence
 import torch
 
 from ts_integrations.runtime.host_memory import round_up
-from ts_integrations.runtime.link import Copy, Link, Purpose
+from ts_integrations.runtime.link import Copy, Link
+from ts_integrations.runtime.traffic import Purpose
 
 _WORDS = 64  # Fingerprints are padded to whole rows of this many int32, and compared row by row.
 _COPIED_UP_TO = 1024

@@ -1,6 +1,7 @@
 """Adam and AdamW on the host kernel: everything that step() does on the training thread."""
 
 import collections
+import functools
 import sys
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -12,13 +13,17 @@ from torch.optim import Optimizer
 from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import ConfigError, UnsupportedError
 from ts_integrations.offload import support
-from ts_integrations.offload.gradients import Delivery
+from ts_integrations.offload.gradients import Delivery, spilled_gradient
+from ts_integrations.offload.optimizer.buckets import Hyperparameters, Task, fill_buckets
 from ts_integrations.offload.optimizer.core import Core, Entry, Group
 from ts_integrations.offload.optimizer.edits import EditCheck, new_fingerprint
 from ts_integrations.offload.optimizer.overlap import Overlap
-from ts_integrations.offload.optimizer.state import HostState, Slot, check_entry
-from ts_integrations.offload.optimizer.update import DeviceSide, Hyperparameters, Task, Update
+from ts_integrations.offload.optimizer.slot import Slot
+from ts_integrations.offload.optimizer.state import HostState, check_entry
+from ts_integrations.offload.optimizer.update import DeviceSide, Update
+from ts_integrations.offload.standin import StandIn
 from ts_integrations.offload.weights import home_of
+from ts_integrations.runtime.disk_queues import PIECE_ELEMENTS, DiskRing
 from ts_integrations.runtime.link import Link
 from ts_integrations.runtime.native import as_array
 from ts_integrations.runtime.queues import StagingRing, bucket_bytes
@@ -27,7 +32,7 @@ from ts_integrations.runtime.queues import StagingRing, bucket_bytes
 class NativeCore(Core):
     def __init__(self, config: OffloadConfig, groups: Sequence[Group]) -> None:
         super().__init__(config, groups)
-        self._state = HostState(collections.defaultdict(dict))
+        self._state = HostState(config, self.tiers)
         self._overlap = Overlap(config.overlap)
         self._job: Future[None] | None = None
         self._bucket_bytes = 0
@@ -40,7 +45,7 @@ class NativeCore(Core):
 
     @property
     def host_bytes(self) -> int:
-        return self._state.nbytes
+        return self._state.host_bytes
 
     def replace(self, entries: collections.defaultdict[Any, Entry]) -> None:
         self.finish()
@@ -53,13 +58,17 @@ class NativeCore(Core):
         _hyperparameters(group)
 
     def adopt(self) -> None:
-        self._state.bind([p for p, entry in self.entries.items() if isinstance(p, torch.Tensor) and entry])
+        if self._state.bind(
+            [p for p, entry in self.entries.items() if isinstance(p, torch.Tensor) and entry]
+        ):
+            self.gradients.worker.settle_here()
+        self._state.reserve(self.gradients.trainable)
 
     def synchronize(self) -> None:
+        self.gradients.worker.check()
         if self._job is not None:
             self._job.result()
             self._job = None
-        self.gradients.worker.check()
         self._overlap.wait()
 
     def finish(self) -> None:
@@ -80,7 +89,7 @@ class NativeCore(Core):
         self.gradients.note_step()
         if not slots:
             return
-        self._bucket_bytes = self._bucket_bytes or bucket_bytes(sum(self.gradients.trainable_bytes))
+        self._bucket_bytes = self._bucket_bytes or self._choose_bucket_bytes()
         for slot in slots:
             _locate(slot, link)
         deferrable = self._overlap.deferrable(slots)
@@ -97,11 +106,26 @@ class NativeCore(Core):
         for task in tasks:
             task.step = task.slot.advance()
         is_whole = link is None and not deferrable  # Buckets serve only to start uploads and readers early.
-        self._submit(Update(tasks, sys.maxsize if is_whole else self._bucket_bytes, device_side), device)
+        buckets = fill_buckets(tasks, sys.maxsize if is_whole else self._bucket_bytes)
+        ring = self._ring if any(bucket.spans for bucket in buckets) else None
+        job = self._submit(Update(buckets, device_side, ring), device)
+        if ring is not None or self.config.state_dtype == "int8":
+            _lend(tasks, job)
         for task, gradient in zip(on_device, gradients, strict=True):
             gradient.buffer.job = task.done  # type: ignore[assignment]
         torch.autograd.graph.increment_version(params)
         self._overlap.begin(tasks, deferrable, None if link is None else link.compute_stream)
+        if ring is not None and not deferrable:
+            self.synchronize()  # The weights are ready before the last of the state is written.
+
+    @functools.cached_property
+    def _ring(self) -> DiskRing:
+        return DiskRing()
+
+    def _choose_bucket_bytes(self) -> int:
+        if self.config.offload_dir is not None and self.config.host_memory is None:
+            return 4 * PIECE_ELEMENTS  # The disk's ring takes no more at once, whatever the model's size.
+        return bucket_bytes(sum(self.gradients.trainable_bytes))
 
     def _device_side(self, tasks: Sequence[Task], link: Link) -> DeviceSide:
         checked, weights, expected = [], [], []
@@ -120,14 +144,15 @@ class NativeCore(Core):
                 self._staging = StagingRing(link, self._bucket_bytes)
         check = EditCheck(weights, expected, link) if checked else None
         for task in tasks:
-            if task.is_edited and task.device_weight is not None:
+            if task.is_edited and task.device_weight is not None and not task.slot.borrows_weight:
                 task.slot.fingerprint = new_fingerprint(task.device_weight, link)
         return DeviceSide(link, link.after_compute(), checked, check, self._staging)
 
-    def _submit(self, update: Update, device: torch.device | None) -> None:
+    def _submit(self, update: Update, device: torch.device | None) -> Future[None]:
         worker = self.gradients.worker
         self._job = worker.submit(lambda: update.run(worker.pool), device)
         self._job.add_done_callback(update.on_exit)
+        return self._job
 
 
 _ON_DEVICE = Delivery(as_array(torch.empty(0, device="cpu")))
@@ -165,12 +190,23 @@ def _task(slot: Slot, hyperparameters: Hyperparameters) -> Task:
         return Task(slot, hyperparameters, _ON_DEVICE, last_read=home.before_update())
     grad = param.grad
     assert grad is not None
+    if isinstance(grad, StandIn):
+        if (spilled := spilled_gradient(grad)) is not None and spilled.layout == layout:
+            return Task(slot, hyperparameters, spilled.deliver())
+        grad = grad.materialize()
     is_flat = grad.is_contiguous() and param.is_contiguous() and grad.dtype == layout.dtype
     return Task(
         slot,
         hyperparameters,
         Delivery(as_array(grad if is_flat and not grad.requires_grad else layout.flatten(grad))),
     )
+
+
+def _lend(tasks: Sequence[Task], job: Future[None]) -> None:
+    for task in tasks:
+        task.slot.lend_to(job)
+        if (spilled := spilled_gradient(task.slot.param.grad)) is not None:
+            spilled.value.last_use = task.done
 
 
 def _hyperparameters(group: Group) -> Hyperparameters:

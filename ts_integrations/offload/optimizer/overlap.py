@@ -6,7 +6,9 @@ cannot be known in advance: so a parameter's first updates finish inside step() 
 same, and it is trusted once a read has been seen before its next gradient.
 """
 
+import concurrent.futures
 import math
+import os
 import weakref
 from collections.abc import Iterable
 
@@ -16,9 +18,10 @@ from torch.utils.hooks import RemovableHandle
 
 from ts_integrations.errors import TrainStreamError
 from ts_integrations.offload import compiler, pending, support
+from ts_integrations.offload.gradients import spilled_gradient
 from ts_integrations.offload.layout import is_aliased
-from ts_integrations.offload.optimizer.state import Slot
-from ts_integrations.offload.optimizer.update import Task
+from ts_integrations.offload.optimizer.buckets import Task
+from ts_integrations.offload.optimizer.slot import Slot
 from ts_integrations.offload.pending import PendingUpdate
 from ts_integrations.offload.weights import home_of
 
@@ -40,7 +43,8 @@ class _Watch:
                 raise TrainStreamError(
                     f"A weight of shape {tuple(grad.shape)} got a gradient without a visible read since the "
                     "last step, so forward may have used it in the middle of its update. TorchScript, CUDA "
-                    "graphs and C++ extensions can read it unseen. Set overlap=False."
+                    "graphs and C++ extensions can read it unseen, and a graph that was built before "
+                    "the step looks the same. Set overlap=False."
                 )
 
 
@@ -53,7 +57,7 @@ class Overlap:
 
     def in_forward_order(self, tasks: list[Task]) -> list[Task]:
         """First the weights that the last forward pass needed first."""
-        ranks = {key: watch.rank for key, watch in self._watches.items()}
+        ranks = {key: watch.rank for key, watch in list(self._watches.items())}
         return sorted(tasks, key=lambda task: ranks.get(id(task.slot.param), math.inf)) if ranks else tasks
 
     def deferrable(self, slots: Iterable[Slot]) -> set[int]:
@@ -89,7 +93,7 @@ class Overlap:
         self.wait()
         for reference, update in self._guarded:
             pending.unguard(reference(), update)
-        for watch in self._watches.values():
+        for watch in list(self._watches.values()):
             if watch.update is not None and watch.update.read_at is not None:
                 watch.rank, watch.is_trusted = watch.update.read_at, True
             watch.update, watch.is_guarded = None, False
@@ -97,7 +101,7 @@ class Overlap:
         _guarding.discard(self)
 
     def close(self) -> None:
-        for watch in self._watches.values():
+        for watch in list(self._watches.values()):
             if watch.handle is not None:
                 watch.handle.remove()
         self._watches.clear()
@@ -110,7 +114,8 @@ class Overlap:
         if has_compiled or type(param) is not nn.Parameter or (watch and watch.is_blind):
             return False
         grad = param.grad
-        is_gradient_safe = not param.is_cpu or (type(grad) is torch.Tensor and not is_aliased(grad))
+        is_gradient_away = not param.is_cpu or spilled_gradient(grad) is not None
+        is_gradient_safe = is_gradient_away or (type(grad) is torch.Tensor and not is_aliased(grad))
         return is_gradient_safe and not is_aliased(param, own_aliases)
 
     def _defer(self, param: torch.Tensor, update: PendingUpdate) -> bool:
@@ -121,7 +126,7 @@ class Overlap:
             home.during_update(update)
             return True
         self._guard(param, update)
-        if param.is_cpu and param.grad is not None:
+        if param.is_cpu and type(param.grad) is torch.Tensor:
             self._guard(param.grad, update)
         return watch.is_trusted
 
@@ -130,6 +135,7 @@ class Overlap:
             self._watches[id(param)] = watch = _Watch()
             with support.hookable(param):
                 watch.handle = param.register_hook(watch)
+            weakref.finalize(param, self._watches.pop, id(param), None).atexit = False
         return self._watches[id(param)]
 
     def _guard(self, tensor: torch.Tensor, update: PendingUpdate) -> None:
@@ -146,3 +152,13 @@ _guarding: weakref.WeakSet[Overlap] = weakref.WeakSet()
 def _finish_all(compilation: object) -> None:
     for overlap in list(_guarding):
         overlap.finish()
+
+
+def _wait_for_all() -> None:
+    """A forked child has no worker, and would wait for ever for a weight that is pending."""
+    for overlap in list(_guarding):
+        concurrent.futures.wait([update.future for update in overlap._updates])
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_wait_for_all)

@@ -1,8 +1,9 @@
 """The route for any optimizer that treats parameters independently: its own step, a bucket at a time."""
 
 import collections
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,27 +11,33 @@ from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from ts_integrations.config import OffloadConfig
-from ts_integrations.errors import CheckpointError, UnsupportedError
+from ts_integrations.errors import CheckpointError, ConfigError, DiskError, UnsupportedError
 from ts_integrations.offload import support
 from ts_integrations.offload.optimizer.core import MASTER, Core, Entry, Group
-from ts_integrations.offload.optimizer.pager import Pager
+from ts_integrations.offload.optimizer.pager import Pager, can_spill, own_copy
+from ts_integrations.offload.optimizer.shadow import Member, Outcome, Shadow, adopt_outcomes, shared_state
+from ts_integrations.offload.optimizer.tiers import Need
 from ts_integrations.offload.standin import StandIn
 from ts_integrations.offload.weights import home_of
+from ts_integrations.runtime.disk import SpillFile, disk_bytes
 from ts_integrations.runtime.queues import bucket_bytes
-
-
-class _Member(NamedTuple):
-    group: int
-    param: torch.Tensor
 
 
 class PagedCore(Core):
     """State is paged in for each bucket, and out again. 16-bit weights get float32 masters here too."""
 
     def __init__(self, config: OffloadConfig, groups: Sequence[Group], stock: type[Optimizer]) -> None:
+        if config.state_dtype != "float32":
+            raise ConfigError(
+                f"state_dtype={config.state_dtype} is for the moments of Adam and AdamW without amsgrad, and "
+                f"this {stock.__name__} runs its own step on float32. Leave it out, or use AdamW."
+            )
         super().__init__(config, groups)
         self._stock, self._pager = stock, Pager()
         self._entries: collections.defaultdict[Any, Entry] = collections.defaultdict(dict)
+        self._files: dict[int, SpillFile | None] = {}
+        """Where each parameter's state goes, once that is decided: None is RAM."""
+        self._claimed_bytes = 0
 
     @property
     def entries(self) -> collections.defaultdict[Any, Entry]:
@@ -40,16 +47,18 @@ class PagedCore(Core):
     @property
     def host_bytes(self) -> int:
         leaves = pytree.tree_leaves(list(self._entries.values()))
-        return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_cpu)
+        return sum(leaf.nbytes for leaf in leaves if type(leaf) is torch.Tensor and leaf.is_cpu)
 
     def replace(self, entries: collections.defaultdict[Any, Entry]) -> None:
         self.finish()
-        self._entries = entries
+        self._entries, self._files, self._claimed_bytes = entries, {}, 0
 
     def adopt(self) -> None:
-        for param, entry in self.entries.items():
-            if isinstance(param, torch.Tensor):
-                entry.update(pytree.tree_map_only(torch.Tensor, _own_copy, entry))
+        loaded = {p: entry for p, entry in self.entries.items() if isinstance(p, torch.Tensor) and entry}
+        self._place({param: _count_whole(param, entry) for param, entry in loaded.items()})
+        for param, entry in loaded.items():
+            copy = functools.partial(own_copy, param, self._files[id(param)])
+            entry.update(pytree.tree_map_only(torch.Tensor, copy, entry))
 
     def check_group(self, group: Group) -> None:
         if group.get("differentiable"):
@@ -58,73 +67,105 @@ class PagedCore(Core):
     def check_entry(self, param: torch.Tensor, entry: object) -> None:
         if not isinstance(entry, Mapping):
             raise CheckpointError(f"A parameter's state is a {type(entry).__name__}. It must be a dict.")
+        # torch's own optimizers keep scalars, and tensors of the parameter's shape with some sizes cut to 1.
+        for key, value in entry.items() if self._stock.__module__.startswith("torch.optim") else ():
+            shape = value.shape if isinstance(value, torch.Tensor) and value.dim() else param.shape
+            if len(shape) != param.dim() or any(
+                n not in (1, size) for n, size in zip(shape, param.shape, strict=True)
+            ):
+                raise CheckpointError(
+                    f"The state's {key} has shape {tuple(shape)}, and its parameter has shape "
+                    f"{tuple(param.shape)}. Build the model and its groups as they were for that state."
+                )
 
     def synchronize(self) -> None:
+        self.gradients.worker.check()
         self._pager.finish()
 
     def finish(self) -> None:
         self.synchronize()
 
     def update(self, optimizer: Optimizer) -> None:
-        groups = optimizer.param_groups
-        members = [
-            _Member(i, p) for i, group in enumerate(groups) for p in group["params"] if p.grad is not None
+        self.gradients.worker.check()
+        everyone = [
+            Member(index, position, param)
+            for index, group in enumerate(optimizer.param_groups)
+            for position, param in enumerate(group["params"])
         ]
-        for _, param in members:
+        members = [member for member in everyone if member.param.grad is not None]
+        for *_, param in members:
             support.check_parameter(param)
             support.check_gradient(param, param.grad)
-        support.cuda_device(param for _, param in members)
+        support.cuda_device(member.param for member in members)
+        if self.config.offload_dir is not None or self.config.host_memory is not None:
+            self._foresee(
+                optimizer, [m for m in everyone if m.param.requires_grad or m.param.grad is not None]
+            )
         self.gradients.note_step()
         buckets = list(_fill_buckets(members, bucket_bytes(sum(self.gradients.trainable_bytes))))
-        if not buckets:
-            return
-        # Every bucket starts from the same groups and attributes, so that a counter in them moves once.
-        attributes: dict[str, Any] = {}
-        changed_groups: dict[int, Group] = {}
+        shared, outcomes = shared_state(self._entries), []
         try:
-            for bucket, following in zip(buckets, [*buckets[1:], []], strict=True):
-                for _, param in (*bucket, *following):
+            for index, bucket in enumerate(buckets):
+                for *_, param in (member for each in buckets[index : index + 2] for member in each):
                     self._pager.prefetch(param, self._entries[param])
-                shadow = self._step_bucket(optimizer, bucket)
-                attributes = vars(shadow)
-                changed_groups.update(
-                    zip(dict.fromkeys(i for i, _ in bucket), shadow.param_groups, strict=True)
-                )
+                outcomes.append(self._step_bucket(Shadow(optimizer, self._stock, shared), bucket, optimizer))
+        except DiskError as error:
+            self.gradients.worker.fail(error)
         finally:
             self._pager.end_step()
-        for index, group in changed_groups.items():
-            groups[index].update(group, params=groups[index]["params"])
-        vars(optimizer).update(_plain_attributes(attributes))
+        adopt_outcomes(optimizer, self._entries, outcomes)
 
-    def _step_bucket(self, optimizer: Optimizer, bucket: Sequence[_Member]) -> Optimizer:
-        shadow = object.__new__(self._stock)
-        vars(shadow).update(vars(optimizer), state=collections.defaultdict(dict))
-        groups = {i: {**optimizer.param_groups[i], "params": []} for i, _ in bucket}
-        shadow.param_groups = list(groups.values())
+    def _step_bucket(self, shadow: Shadow, bucket: Sequence[Member], optimizer: Optimizer) -> Outcome:
         proxies = []
-        for index, param in bucket:
-            entry = _place_scalars(self._pager.page_in(param), param, groups[index])
-            proxy = _proxy(param, entry.pop(MASTER, None))
-            shadow.state[proxy] = entry
-            groups[index]["params"].append(proxy)
-            proxies.append(proxy)
-
-        step = self._stock.step
-        while getattr(step, "hooked", False):  # The user's step hooks run once, around all buckets.
-            step = step.__wrapped__  # type: ignore[attr-defined]
-        step(shadow)
-
-        for (_, param), proxy in zip(bucket, proxies, strict=True):
+        for member in bucket:
+            param, group = member.param, optimizer.param_groups[member.group]
+            entry = _place_scalars(self._pager.page_in(param), param, group)
+            proxies.append(_proxy(param, entry.pop(MASTER, None)))
+            shadow.add(member, proxies[-1], entry)
+        shadow.step()
+        for (*_, param), proxy in zip(bucket, proxies, strict=True):
             entry = shadow.state[proxy]
             if param.dtype != torch.float32:
                 entry[MASTER] = proxy.detach()
             if home_of(param) is not None or proxy.data_ptr() != param.data_ptr():
                 param.copy_(proxy)
-            self._pager.page_out(param, entry, self._entries[param])
-        shadow.state.clear()
-        for group in shadow.param_groups:
-            group["params"] = []
-        return shadow
+            self._pager.page_out(param, entry, self._entries[param], self._files.get(id(param)))
+        return shadow.outcome()
+
+    def _foresee(self, optimizer: Optimizer, members: Sequence[Member]) -> None:
+        """Find room for state that does not exist yet, by seeing what a step makes for a tiny parameter."""
+        counts: dict[tuple[int, int], int] = {}
+        wanted = {}
+        for member in members:
+            param, kind = member.param, (member.group, member.param.dim())
+            if id(param) in self._files:
+                continue
+            if kind not in counts:
+                sample = nn.Parameter(
+                    torch.ones((2,) * param.dim(), dtype=torch.float32, device=param.device)
+                )
+                sample.grad = torch.ones_like(sample)
+                shadow = Shadow(optimizer, self._stock, shared_state(self._entries))
+                shadow.add(member, sample, {})
+                with torch.random.fork_rng([param.device] if param.is_cuda else []):
+                    shadow.step()
+                counts[kind] = _count_whole(sample, shadow.state[sample])
+            wanted[param] = counts[kind] + (param.dtype != torch.float32)
+        if wanted:
+            self._place(wanted)
+
+    def _place(self, counts: Mapping[torch.Tensor, int]) -> None:
+        """`counts` gives the number of float32 tensors of its own shape that each parameter has."""
+        needs = [Need(n * 4 * p.numel(), n * disk_bytes(4 * p.numel())) for p, n in counts.items()]
+        for param, need, spills in zip(
+            counts, needs, self.tiers.divide(needs, self._claimed_bytes), strict=True
+        ):
+            self._files[id(param)] = self.tiers.file if spills else None
+            self._claimed_bytes += 0 if spills else need.host_bytes
+
+
+def _count_whole(param: torch.Tensor, entry: Entry) -> int:
+    return sum(can_spill(param, leaf) for leaf in pytree.tree_leaves(entry))
 
 
 def _proxy(param: torch.Tensor, master: torch.Tensor | None) -> nn.Parameter:
@@ -143,24 +184,19 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view_of(tensor.backing.fetch(writable=True)) if isinstance(tensor, StandIn) else tensor
 
 
-def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
-    dtype = torch.float32 if tensor.is_floating_point() and tensor.itemsize < 4 else tensor.dtype
-    return tensor.detach().to("cpu", dtype, copy=True)
-
-
 def _place_scalars(entry: Entry, param: torch.Tensor, group: Group) -> Entry:
-    """Fused implementations want their counters on the device, where a loaded checkpoint has none."""
+    """A scalar parameter's state and fused counters belong on the device, where loading puts none."""
     if group.get("fused") or group.get("capturable"):
-        return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(param.device), entry)  # type: ignore[no-any-return]
+        keys = set(entry)
+    else:
+        keys = set() if param.dim() else set(entry) - {"step"}
+    for key in keys:
+        entry[key] = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(param.device), entry[key])
     return entry
 
 
-def _plain_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in attributes.items() if name not in ("state", "param_groups")}
-
-
-def _fill_buckets(members: Sequence[_Member], limit: int) -> Iterator[list[_Member]]:
-    bucket: list[_Member] = []
+def _fill_buckets(members: Sequence[Member], limit: int) -> Iterator[list[Member]]:
+    bucket: list[Member] = []
     nbytes = 0
     for member in members:
         if bucket and nbytes + member.param.nbytes > limit:

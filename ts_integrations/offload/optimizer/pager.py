@@ -8,10 +8,13 @@ from torch.utils import _pytree as pytree
 
 from ts_integrations.offload.layout import Layout, is_dense
 from ts_integrations.offload.optimizer.core import Entry
+from ts_integrations.offload.stored import StoredTensor, StoredValue
 from ts_integrations.runtime import host_memory
+from ts_integrations.runtime.disk import SpillFile
 from ts_integrations.runtime.fence import Fence
-from ts_integrations.runtime.link import Arrival, Copy, Link, Purpose
+from ts_integrations.runtime.link import Arrival, Copy, Link
 from ts_integrations.runtime.queues import Departures
+from ts_integrations.runtime.traffic import Purpose
 
 
 class _Page(NamedTuple):
@@ -34,6 +37,9 @@ class Pager:
     def prefetch(self, param: torch.Tensor, entry: Entry) -> None:
         if id(param) not in self._incoming:
             leaves, spec = pytree.tree_flatten(entry)
+            leaves = [
+                _read(leaf, param.device) if isinstance(leaf, StoredTensor) else leaf for leaf in leaves
+            ]
             if param.is_cuda:
                 leaves = [self._upload(leaf, Link.to(param.device)) for leaf in leaves]
             self._incoming[id(param)] = leaves, spec
@@ -48,11 +54,16 @@ class Pager:
         entry: Entry = pytree.tree_unflatten(leaves, spec)
         return entry
 
-    def page_out(self, param: torch.Tensor, updated: Entry, entry: Entry) -> None:
-        """Make `entry` the host's copy of `updated`, in the same memory where the shapes allow."""
+    def page_out(self, param: torch.Tensor, updated: Entry, entry: Entry, file: SpillFile | None) -> None:
+        """Make `entry` a copy of `updated`, in RAM or `file`, in the same place where the shapes allow."""
+        before = dict(pytree.tree_leaves_with_path(entry))
+        if file is not None:
+            updated = pytree.tree_map_with_path(
+                lambda path, leaf: _spill(leaf, before.get(path), file) if can_spill(param, leaf) else leaf,
+                updated,
+            )
         if param.is_cuda:
             link = Link.to(param.device)
-            before = dict(pytree.tree_leaves_with_path(entry))
             updated = pytree.tree_map_with_path(
                 lambda path, leaf: self._download(leaf, before.get(path), link), updated
             )
@@ -87,6 +98,35 @@ class Pager:
         self._last_download = link.download([copy], Purpose.STATE, link.after_compute())
         self._departures.hold(copy.device, self._last_download, 4 * leaf.nbytes)
         return host
+
+
+def can_spill(param: torch.Tensor, leaf: object) -> bool:
+    """Only tensors of the parameter's shape go to disk. Counters, row sums and the like are small."""
+    return isinstance(leaf, torch.Tensor) and leaf.shape == param.shape and leaf.dim() > 0
+
+
+def own_copy(param: torch.Tensor, file: SpillFile | None, leaf: torch.Tensor) -> torch.Tensor:
+    """A loaded tensor, in full precision and in its tier."""
+    dtype = torch.float32 if leaf.is_floating_point() and leaf.itemsize < 4 else leaf.dtype
+    layout = _layout(leaf)._replace(dtype=dtype)
+    if file is not None and can_spill(param, leaf):
+        value = StoredValue(layout, file.allocate(layout.nbytes, Purpose.STATE))
+    else:
+        value = StoredValue(layout, torch.empty(layout.nbytes, dtype=torch.uint8, device="cpu"))
+    value.assign(leaf)
+    return value.show()
+
+
+def _read(leaf: StoredTensor, device: torch.device) -> torch.Tensor:
+    return leaf.view_of(leaf.backing.fetch()).to(device)
+
+
+def _spill(leaf: torch.Tensor, before: object, file: SpillFile) -> torch.Tensor:
+    layout = _layout(leaf)
+    if not (isinstance(before, StoredTensor) and before.geometry is None and before.backing.layout == layout):
+        before = StoredTensor(StoredValue(layout, file.allocate(layout.nbytes, Purpose.STATE)))
+    before.backing.assign(leaf)
+    return before
 
 
 def _layout(tensor: torch.Tensor) -> Layout:

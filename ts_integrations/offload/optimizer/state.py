@@ -1,101 +1,36 @@
-"""Adam's state in host memory, shown to users as the usual ``optimizer.state``."""
+"""Adam's state in host memory and on disk, shown to users as the usual ``optimizer.state``."""
 
-import array
 import collections
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import CheckpointError
 from ts_integrations.offload import support
-from ts_integrations.offload.layout import Layout
 from ts_integrations.offload.optimizer.core import MASTER, Entry
-from ts_integrations.offload.weights import home_of, layout_of
+from ts_integrations.offload.optimizer.slot import MOMENTS, Slot, columns_of
+from ts_integrations.offload.optimizer.tiers import Need, Tiers
+from ts_integrations.offload.weights import home_of
 from ts_integrations.runtime import host_memory
-from ts_integrations.runtime.link import Link, Purpose
-from ts_integrations.runtime.native import Array, as_array
+from ts_integrations.runtime.disk import Extent, disk_bytes
+from ts_integrations.runtime.traffic import Purpose
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 _REGION_ELEMENTS = 8 << 20  # Small tensors share huge pages, in regions small enough to be freed one by one.
-
-
-class Slot:
-    """One parameter's state, flat and in the parameter's own memory order."""
-
-    def __init__(self, param: torch.Tensor, entry: Entry, buffers: Iterator[torch.Tensor]) -> None:
-        """Takes over what `entry` holds, and points it at the new memory."""
-        self.param, self.layout, self.numel = param, layout_of(param), param.numel()
-        self._count = array.array("f", [float(entry.get("step", 0))])
-        self._shown = {"step": torch.frombuffer(self._count, dtype=torch.float32).view(())}
-        flats = {key: next(buffers) for key in _keys(self.layout)}
-        for key, flat in flats.items():
-            self._shown[key] = self.layout.unflatten(flat)
-            if entry.get(key) is not None:
-                self._shown[key].copy_(entry[key].detach())
-        self.exp_avg, self.exp_avg_sq = (as_array(flats[key]) for key in MOMENTS)
-        self.master = as_array(flats[MASTER]) if MASTER in flats else None
-        """Of a 16-bit weight. A float32 one is its own master."""
-        self.mirror: torch.Tensor | None = None
-        """The pinned copy of a float32 weight that lives on the device."""
-        self.host_weight: Array | None = None
-        """The weight itself, if it lives in host memory."""
-        self.fingerprint: torch.Tensor | None = None
-        """Of the device weight as last uploaded. Without one, the weight is taken to have been edited."""
-        # A master that was not given is zero, and is not shown until a step has filled it from the weight.
-        self._hidden = {} if entry.get(MASTER) is not None else _take(self._shown, MASTER)
-        entry.pop(MASTER, None)
-        entry.update(self._shown)
-        self._entry = entry
-        self._addresses = {key: tensor.data_ptr() for key, tensor in self._shown.items()}
-
-    def is_current(self, entry: Entry) -> bool:
-        """False once the user has replaced or reset the state, or converted the parameter."""
-        if entry is not self._entry:
-            return False
-        for key, address in self._addresses.items():
-            tensor = entry.get(key)
-            if tensor is not self._shown[key] or tensor.data_ptr() != address:
-                return False
-        param, home = self.param, home_of(self.param)
-        return ((param.shape, param.stride(), param.dtype) if home is None else home.layout) == self.layout
-
-    def advance(self) -> float:
-        """Count a step, and return the new count."""
-        if self._hidden:
-            self._shown[MASTER] = self._entry[MASTER] = master = self._hidden.pop(MASTER)
-            self._addresses[MASTER] = master.data_ptr()
-        self._count[0] += 1
-        return self._count[0]
-
-    def keep_on_device(self, link: Link) -> None:
-        self.host_weight = None
-        if self.master is None and self.mirror is None:
-            self.mirror = host_memory.allocate(self.numel, torch.float32, Purpose.STATE, link)
-
-    def keep_on_host(self, weight: torch.Tensor) -> None:
-        self.fingerprint = self.mirror = None
-        if self.host_weight is None or self.host_weight.address != weight.data_ptr():
-            self.host_weight = as_array(weight.detach().as_strided((self.numel,), (1,)))
-
-    def forget_weight(self) -> None:
-        self.fingerprint = self.mirror = self.host_weight = None
-
-    @property
-    def nbytes(self) -> int:
-        return 4 * self.numel * (len(MOMENTS) + (self.master is not None or self.mirror is not None))
 
 
 class HostState:
     """`entries` is the truth. What users put there is moved into slots before it is used."""
 
-    def __init__(self, entries: collections.defaultdict[Any, Entry]) -> None:
-        self.entries = entries
+    def __init__(self, config: OffloadConfig, tiers: Tiers) -> None:
+        self.entries: collections.defaultdict[Any, Entry] = collections.defaultdict(dict)
+        self._config, self._tiers = config, tiers
         self._slots: dict[int, Slot] = {}
 
     @property
-    def nbytes(self) -> int:
-        return sum(slot.nbytes for slot in self._slots.values())
+    def host_bytes(self) -> int:
+        return sum(slot.host_bytes for slot in self._slots.values())
 
     def replace(self, entries: collections.defaultdict[Any, Entry]) -> None:
         """Old tensors are left as they are, since an earlier ``state_dict`` may still hold them."""
@@ -118,17 +53,55 @@ class HostState:
             support.check_disjoint(params)
             for param in stale:
                 slots.pop(id(param), None)
-            self._allocate(stale)
             self._slots = slots = {key: slot for key, slot in slots.items() if slot.param in entries}
+            self._allocate(stale)
+        if self._config.host_memory is not None and self._config.offload_dir is not None:
+            self._spill_excess()
         return [slots[id(param)] for param in params]
 
+    def reserve(self, params: Sequence[torch.Tensor]) -> None:
+        """Make sure that there will be room for these parameters' state."""
+        self._tiers.divide([self._need(p) for p in params if id(p) not in self._slots], self._claimed_bytes())
+
+    def _need(self, param: torch.Tensor) -> Need:
+        sizes = self._sizes(param)
+        has_mirror = param.dtype == torch.float32 and param.is_cuda and home_of(param) is None
+        return Need(sum(sizes) + has_mirror * param.nbytes, sum(disk_bytes(max(size, 1)) for size in sizes))
+
+    def _sizes(self, param: torch.Tensor) -> list[int]:
+        return [c.nbytes(param.numel()) for c in columns_of(param, self._config.state_dtype).values()]
+
     def _allocate(self, params: Sequence[torch.Tensor]) -> None:
-        for region in _regions(params):
-            numels = [param.numel() for param in region for _ in _keys(layout_of(param))]
-            buffers = iter(host_memory.allocate_many(numels, torch.float32, Purpose.STATE, None))
-            with torch.inference_mode(False):
-                for param in region:
-                    self._slots[id(param)] = Slot(param, self.entries[param], buffers)
+        on_disk = self._tiers.divide(list(map(self._need, params)), self._claimed_bytes())
+        for region in _regions([param for param, spills in zip(params, on_disk, strict=True) if not spills]):
+            sizes = [size for param in region for size in self._sizes(param)]
+            places = iter(host_memory.allocate_many(sizes, torch.uint8, Purpose.STATE, None))
+            for param in region:
+                self._fill(param, places)
+        for param, spills in zip(params, on_disk, strict=True):
+            if spills:
+                self._put_on_disk(param)
+
+    def _claimed_bytes(self) -> int:
+        """Like `host_bytes`, with the mirrors that the next step will make."""
+        return sum(self._need(slot.param).host_bytes for slot in self._slots.values() if not slot.is_on_disk)
+
+    def _spill_excess(self) -> None:
+        """Activations or streamed weights may have come to need the RAM that state was given."""
+        room = self._tiers.room(self._claimed_bytes())
+        for slot in reversed(list(self._slots.values())):
+            if room < 0 and not slot.is_on_disk and slot.is_current(self.entries.get(slot.param, {})):
+                room += self._need(slot.param).host_bytes
+                self._put_on_disk(slot.param)
+
+    def _put_on_disk(self, param: torch.Tensor) -> None:
+        file = self._tiers.file
+        assert file is not None
+        self._fill(param, (file.allocate(size, Purpose.STATE) for size in self._sizes(param)))
+
+    def _fill(self, param: torch.Tensor, places: Iterator[Extent | torch.Tensor]) -> None:
+        with torch.inference_mode(False):
+            self._slots[id(param)] = Slot(param, self.entries[param], self._config.state_dtype, places)
 
 
 def check_entry(param: torch.Tensor, entry: object) -> None:
@@ -146,14 +119,6 @@ def check_entry(param: torch.Tensor, entry: object) -> None:
                 f"The state's {key} has {found}, and its parameter has shape {tuple(param.shape)}. "
                 "Build the model and its parameter groups as they were when the state was made."
             )
-
-
-def _keys(layout: Layout) -> tuple[str, ...]:
-    return MOMENTS if layout.dtype == torch.float32 else (*MOMENTS, MASTER)
-
-
-def _take(tensors: dict[str, torch.Tensor], key: str) -> dict[str, torch.Tensor]:
-    return {key: tensors.pop(key)} if key in tensors else {}
 
 
 def _regions(params: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

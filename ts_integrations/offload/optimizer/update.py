@@ -1,67 +1,22 @@
 """The background job that updates buckets on the host and uploads their weights."""
 
 import collections
-import dataclasses
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
 import torch
 
-from ts_integrations.offload.gradients import Delivery
+from ts_integrations.offload.optimizer.buckets import Bucket, Hyperparameters, Task
 from ts_integrations.offload.optimizer.edits import EditCheck, write_fingerprint
-from ts_integrations.offload.optimizer.state import Slot
+from ts_integrations.runtime.disk_queues import DiskArray, DiskRing
 from ts_integrations.runtime.fence import Fence
-from ts_integrations.runtime.link import Copy, Link, Purpose
-from ts_integrations.runtime.native import AdamItem, AdamRule, Array, HostPool, Ticket, as_array
-from ts_integrations.runtime.queues import Lease, StagingRing
+from ts_integrations.runtime.link import Copy, Link
+from ts_integrations.runtime.native import AdamItem, AdamRule, Array, HostPool, as_array
+from ts_integrations.runtime.queues import StagingRing
+from ts_integrations.runtime.traffic import Purpose
 
 _QUEUED_BUCKETS = StagingRing.SLOTS - 1  # Keeps the pool busy while this thread waits for the GIL.
-
-
-class Hyperparameters(NamedTuple):
-    lr: float
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    maximize: bool
-    decoupled: bool
-
-
-@dataclasses.dataclass(slots=True)
-class Task:
-    """One parameter's update, with all that it needs as it was when step() was called."""
-
-    slot: Slot
-    hyperparameters: Hyperparameters
-    gradient: Delivery
-    device_weight: torch.Tensor | None = None
-    """Flat, and replaced by an upload. Otherwise the slot's `host_weight` is updated in place."""
-    last_read: Fence | None = None
-    """Of a streamed weight: the upload that may still be reading it."""
-    step: float = 0
-    is_edited: bool = False
-    done: "Future[Fence | None] | None" = None
-
-
-class _Piece(NamedTuple):
-    task: Task
-    start: int
-    stop: int
-
-    def of(self, array: Array) -> Array:
-        return array if self.stop - self.start == len(array) else array.slice(self.start, self.stop)
-
-
-@dataclasses.dataclass
-class _Bucket:
-    pieces: list[_Piece] = dataclasses.field(default_factory=list)
-    nbytes: int = 0
-    done: Future[Fence | None] = dataclasses.field(default_factory=Future)
-    tickets: list[Ticket] = dataclasses.field(default_factory=list)
-    uploads: list[Copy] = dataclasses.field(default_factory=list)
-    lease: Lease | None = None
 
 
 class DeviceSide(NamedTuple):
@@ -76,23 +31,27 @@ class DeviceSide(NamedTuple):
 
 
 class Update:
-    """Splits tasks into buckets, in the order given, and sets each task's `done`."""
+    """A few buckets are in the pool at a time, while the ring reads later ones and writes earlier ones."""
 
-    def __init__(self, tasks: Sequence[Task], bucket_bytes: int, device: DeviceSide | None) -> None:
-        self._device = device
-        self._buckets = collections.deque(_fill_buckets(tasks, bucket_bytes))
+    def __init__(self, buckets: Sequence[Bucket], device: DeviceSide | None, ring: DiskRing | None) -> None:
+        self._device, self._ring = device, ring
+        self._buckets = collections.deque(buckets)
         self._futures = [bucket.done for bucket in self._buckets]
         self._rules: dict[tuple[Hyperparameters, float, float], AdamRule] = {}
 
     def run(self, pool: HostPool) -> None:
+        if self._ring is not None:
+            self._ring.begin([bucket.spans for bucket in self._buckets if bucket.spans])
         self._find_edits()
-        queued: collections.deque[_Bucket] = collections.deque()
+        queued: collections.deque[Bucket] = collections.deque()
         while self._buckets or queued:
             if self._buckets and len(queued) < _QUEUED_BUCKETS:
                 queued.append(self._buckets.popleft())
                 self._start(queued[-1], pool)
             else:
                 self._finish(queued.popleft())
+        if self._ring is not None:
+            self._ring.end()
 
     def on_exit(self, job: Future[None]) -> None:
         """Wake every waiter if the job failed."""
@@ -111,31 +70,34 @@ class Update:
                 task.is_edited = is_edited
         self._device = self._device._replace(checked=(), check=None)
 
-    def _start(self, bucket: _Bucket, pool: HostPool) -> None:
+    def _start(self, bucket: Bucket, pool: HostPool) -> None:
         items: dict[bool, list[AdamItem]] = {False: [], True: []}
         targets = iter(self._prepare_uploads(bucket))
+        loaded = iter(self._ring.take() if self._ring is not None and bucket.spans else ())
         for piece in bucket.pieces:
             task, slot = piece.task, piece.task.slot
             task.gradient.wait()
             if task.last_read is not None:
                 task.last_read.wait()
             weight = next(targets) if slot.host_weight is None else piece.of(slot.host_weight)
-            state = piece.of(slot.exp_avg), piece.of(slot.exp_avg_sq), piece.of(task.gradient.array)
-            if slot.master is None:
-                items[False].append((weight, *state, None, self._rule(task)))
+            exp_avg, exp_avg_sq, grad, *master = (
+                next(loaded) if isinstance(array, DiskArray) else piece.of(array) for array in task.operands
+            )
+            if not master:
+                items[False].append((weight, exp_avg, exp_avg_sq, grad, None, self._rule(task)))
             else:
                 # The kernel compares a 16-bit weight with its master as it goes, if it is given the weight.
                 adopt = task.is_edited or slot.host_weight is not None
-                items[adopt].append((piece.of(slot.master), *state, weight, self._rule(task)))
+                items[adopt].append((master[0], exp_avg, exp_avg_sq, grad, weight, self._rule(task)))
         bucket.tickets = [pool.adamw(batch, adopt=adopt) for adopt, batch in items.items() if batch]
 
-    def _prepare_uploads(self, bucket: _Bucket) -> list[Array]:
+    def _prepare_uploads(self, bucket: Bucket) -> list[Array]:
         """Pinned memory for each device weight's new value, holding its present one if that was edited."""
         if self._device is None:
             return []
         pieces = [(piece, w) for piece in bucket.pieces if (w := piece.task.device_weight) is not None]
-        # A 16-bit weight has no host copy of its own, and passes through the staging ring.
-        sizes = [2 * (piece.stop - piece.start) for piece, _ in pieces if piece.task.slot.mirror is None]
+        # A weight without a host copy of its own passes through the staging ring.
+        sizes = [piece.weight_bytes for piece, _ in pieces if piece.task.slot.mirror is None]
         staged: Iterator[torch.Tensor] = iter(())
         if sizes:
             assert self._device.staging is not None
@@ -144,7 +106,7 @@ class Update:
         edited = []
         for (task, start, stop), weight in pieces:
             mirror = task.slot.mirror
-            host = next(staged).view(weight.dtype) if mirror is None else mirror[start:stop]
+            host = next(staged).view(weight.dtype)[: stop - start] if mirror is None else mirror[start:stop]
             bucket.uploads.append(Copy(host, weight[start:stop]))
             if task.is_edited:
                 edited.append(bucket.uploads[-1])
@@ -152,13 +114,15 @@ class Update:
             self._device.link.download(edited, Purpose.WEIGHTS).wait()
         return [as_array(copy.host) for copy in bucket.uploads]
 
-    def _finish(self, bucket: _Bucket) -> None:
+    def _finish(self, bucket: Bucket) -> None:
         for ticket in bucket.tickets:
             ticket.wait()
+        if self._ring is not None and bucket.spans:
+            self._ring.give_back()
         fence = self._upload(bucket) if bucket.uploads else None
         bucket.done.set_result(fence)
 
-    def _upload(self, bucket: _Bucket) -> Fence:
+    def _upload(self, bucket: Bucket) -> Fence:
         assert self._device is not None
         link = self._device.link
         uploaded = link.upload(bucket.uploads, Purpose.WEIGHTS)
@@ -176,18 +140,3 @@ class Update:
         if key not in self._rules:
             self._rules[key] = AdamRule(**key[0]._asdict(), step=int(key[1]), grad_scale=key[2])
         return self._rules[key]
-
-
-def _fill_buckets(tasks: Sequence[Task], bucket_bytes: int) -> list[_Bucket]:
-    buckets = [_Bucket()]
-    for task in tasks:
-        numel, itemsize = task.slot.numel, task.slot.layout.dtype.itemsize
-        length = bucket_bytes // itemsize
-        for start in range(0, numel, length):
-            stop = min(start + length, numel)
-            if buckets[-1].nbytes + (stop - start) * itemsize > bucket_bytes:
-                buckets.append(_Bucket())
-            buckets[-1].pieces.append(_Piece(task, start, stop))
-            buckets[-1].nbytes += (stop - start) * itemsize
-        task.done = buckets[-1].done
-    return buckets

@@ -6,7 +6,8 @@ from ts_integrations.offload.layout import Layout, is_dense
 from ts_integrations.offload.pending import PendingUpdate
 from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.fence import Fence
-from ts_integrations.runtime.link import Arrival, Copy, Link, Purpose
+from ts_integrations.runtime.link import Arrival, Copy, Link
+from ts_integrations.runtime.traffic import Purpose
 
 
 class WeightHome:

@@ -17,6 +17,7 @@ from ts_integrations.offload.weights.home import WeightHome
 aten = torch.ops.aten
 
 _HOME = "_trainstream_home"
+_SELF_VIEWS = (torch.Tensor.view_as, torch.Tensor.expand_as)
 
 
 def home_of(param: torch.Tensor) -> WeightHome | None:
@@ -50,8 +51,14 @@ def unstream(param: nn.Parameter, device: torch.device | None = None) -> None:
         _become(param, nn.Parameter, param.data)
 
 
+def refuse_transforms() -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise UnsupportedError("torch.func cannot transform a model whose weights stream. Set weights=False.")
+
+
 def attach(param: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     """`value` as a tensor whose gradient goes to `param`."""
+    refuse_transforms()
     if not (param.requires_grad and torch.is_grad_enabled()):
         return value.requires_grad_(param.requires_grad)  # Some ops choose their kernel by this flag.
     attached: torch.Tensor = _Attach.apply(param, lambda: value)  # type: ignore[no-untyped-call]
@@ -137,10 +144,12 @@ class StreamedParameter(nn.Parameter):
     def __torch_function__(
         cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if access.is_metadata(func):
+        if access.is_metadata(func) or func is torch.autograd.backward:
             return access.run_plainly(func, args, kwargs)
         if func is torch.autograd.grad:
             return _autograd_grad(*args, **(kwargs or {}))
+        if func in _SELF_VIEWS and len(args) == 2 and args[0] is args[1]:
+            return attach(args[0], args[0].data)  # People take the next node for the gradient's accumulator.
         swapped: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}
 
         def swap(param: StreamedParameter) -> torch.Tensor:
@@ -174,6 +183,13 @@ class StreamedParameter(nn.Parameter):
             stream(self, value.detach(), value.device)  # A new home: aliases keep the old value, as in stock.
         else:
             _become(self, ParkedParameter if value.is_cpu else nn.Parameter, value)
+
+    def detach(self) -> torch.Tensor:  # type: ignore[override]
+        if access.is_called_to_make_parameter():
+            raise UnsupportedError(
+                "A streamed weight has no device memory for another parameter to share. Pass its .clone()."
+            )
+        return torch.Tensor.detach(self)
 
     def __deepcopy__(self, memo: dict[int, object]) -> nn.Parameter:
         """The copy streams too, one weight at a time until it is wrapped."""

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,34 +11,11 @@ from ts_integrations.offload import pending, saved_tensors
 from ts_integrations.offload.layout import Geometry, is_aliased, is_dense, storage_key
 from ts_integrations.offload.weights import parameter
 from ts_integrations.offload.weights.home import WeightHome
+from ts_integrations.offload.weights.loan import LiveWeight, Loan
 from ts_integrations.offload.weights.parameter import ParkedParameter, StreamedParameter, home_of
+from ts_integrations.runtime import system
 
 _OWN_TYPES = (nn.Parameter, pending.PendingParameter, StreamedParameter, ParkedParameter)
-
-
-class _LiveWeight(torch.Tensor):
-    """A streamed weight during its block's forward: real memory that any kernel can read."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _is_param = True  # For isinstance(weight, nn.Parameter).
-    may_be_edited = False
-
-    @property
-    def data(self) -> torch.Tensor:
-        self.may_be_edited = True  # No version counter sees a write through .data.
-        return super().data
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        self.data.copy_(value.detach())
-
-
-class _Loan(NamedTuple):
-    block: int
-    param: nn.Parameter
-    home: WeightHome
-    live: _LiveWeight
-    version: int
 
 
 class WeightStreamer:
@@ -52,7 +28,7 @@ class WeightStreamer:
         self.block_bytes = [sum(param.nbytes for param in params) for params in self._movable]
         """What each block would take off the device."""
         self._loaded: dict[int, list[WeightHome]] = {}
-        self._loans: dict[int, _Loan] = {}
+        self._loans: dict[int, Loan] = {}
         self._backward_at: int | None = None
 
     # Placement
@@ -73,6 +49,7 @@ class WeightStreamer:
                 if home_of(param) is None and not (param.is_cuda and is_aliased(param)):
                     parameter.stream(param, param.detach(), self.device)
             self.streamed.add(index)
+            system.trim_heap()  # Or the process would hold the block's weights twice.
         for index in sorted(self.streamed - streamed):
             for param in self._movable[index]:
                 parameter.unstream(param)
@@ -102,6 +79,8 @@ class WeightStreamer:
     @contextlib.contextmanager
     def running(self, index: int) -> Iterator[None]:
         """Around a block's forward, including one that checkpointing repeats during backward."""
+        if self.streamed:
+            parameter.refuse_transforms()
         following = self._neighbour(index, -1 if saved_tensors.in_backward() else 1)
         if following is None and torch.is_grad_enabled():
             following = self._neighbour(index, -1)  # Backward is about to return this way.
@@ -127,28 +106,25 @@ class WeightStreamer:
 
     def _lend(self, index: int, stack: contextlib.ExitStack) -> None:
         """Put real tensors in the block's modules, in place of the parameters, until `stack` closes."""
-        loans: dict[int, _Loan] = {}
+        loans: dict[int, Loan] = {}
         for module in self._blocks[index].modules():
             for name, param in module._parameters.items():
                 if param is None or (home := home_of(param)) is None:
                     continue
                 if id(param) not in loans:
-                    live: Any = parameter.attach(param, home.layout.unflatten(home.load()).detach())
-                    live.__class__ = _LiveWeight
-                    vars(live).update(vars(param))
-                    loans[id(param)] = loan = _Loan(index, param, home, live, live._version)
-                    self._loans[storage_key(live)] = loan
+                    loans[id(param)] = loan = Loan(index, param, home)
+                    self._loans[loan.key] = loan
                     stack.callback(self._settle, loan)
-                module._parameters[name] = loans[id(param)].live  # type: ignore[assignment]
+                module._parameters[name] = loans[id(param)].live
                 stack.callback(module._parameters.__setitem__, name, param)
 
-    def _settle(self, loan: _Loan) -> None:
-        del self._loans[storage_key(loan.live)]
-        if loan.live.may_be_edited or loan.live._version != loan.version:  # Forward changed its weight.
-            loan.home.store(loan.home.layout.flatten(loan.live))
+    def _settle(self, loan: Loan) -> None:
+        del self._loans[loan.key]
+        loan.settle()
 
     def _save(self, tensor: torch.Tensor, fallback: saved_tensors.Pack) -> saved_tensors.Saved:
-        loan = self._loans.get(storage_key(tensor)) if saved_tensors.is_plain(tensor, _LiveWeight) else None
+        could_be_lent = self._loans and saved_tensors.is_plain(tensor, LiveWeight)
+        loan = self._loans.get(storage_key(tensor)) if could_be_lent else None
         if loan is None:
             return fallback(tensor)
         block, param, home = loan.block, loan.param, loan.home

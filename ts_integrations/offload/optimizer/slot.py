@@ -1,0 +1,142 @@
+"""One parameter's Adam state, in whichever tier and precision."""
+
+import array
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import torch
+
+from ts_integrations.offload.layout import Layout
+from ts_integrations.offload.optimizer.core import MASTER, Entry
+from ts_integrations.offload.stored import StoredTensor, StoredValue
+from ts_integrations.offload.weights import home_of, layout_of
+from ts_integrations.runtime import host_memory
+from ts_integrations.runtime.disk import Extent
+from ts_integrations.runtime.link import Link
+from ts_integrations.runtime.native import Array, Encoding, as_array, bytes_of
+from ts_integrations.runtime.traffic import Purpose
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Column(NamedTuple):
+    """How one tensor of the state is kept."""
+
+    dtype: torch.dtype
+    """As users see it."""
+    blocks: Encoding | None = None
+
+    def nbytes(self, numel: int) -> int:
+        return numel * self.dtype.itemsize if self.blocks is None else bytes_of(self.blocks, numel)
+
+
+_FLOAT32 = Column(torch.float32)
+_MOMENT_COLUMNS = {
+    "float32": (_FLOAT32, _FLOAT32),
+    "bfloat16": (Column(torch.bfloat16), Column(torch.bfloat16)),
+    "int8": (Column(torch.float32, Encoding.INT8_BLOCKS), Column(torch.float32, Encoding.UINT8_BLOCKS)),
+}
+
+
+def columns_of(param: torch.Tensor, state_dtype: str) -> dict[str, Column]:
+    columns = dict(zip(MOMENTS, _MOMENT_COLUMNS[state_dtype], strict=True))
+    return columns if param.dtype == torch.float32 else {**columns, MASTER: _FLOAT32}
+
+
+class Slot:
+    """Flat, and in the parameter's own memory order."""
+
+    def __init__(
+        self, param: torch.Tensor, entry: Entry, state_dtype: str, places: Iterator[Extent | torch.Tensor]
+    ) -> None:
+        """Takes over what `entry` holds, and points it at the new places. Those in RAM hold zeros."""
+        self.param, self.layout, self.numel = param, layout_of(param), param.numel()
+        self._count = array.array("f", [float(entry.get("step", 0))])
+        values = {
+            key: _filled(self.layout, column, next(places), entry.get(key))
+            for key, column in columns_of(param, state_dtype).items()
+        }
+        self.is_on_disk = isinstance(values["exp_avg"].place, Extent)
+        self._host_bytes = 0 if self.is_on_disk else sum(value.place.nbytes for value in values.values())
+        self.exp_avg, self.exp_avg_sq = (values[key].operand for key in MOMENTS)
+        self.master = values[MASTER].operand if MASTER in values else None
+        """Of a 16-bit weight. A float32 one is its own master."""
+        self.mirror: torch.Tensor | None = None
+        """The pinned copy of a float32 weight that lives on the device."""
+        self.host_weight: Array | None = None
+        """The weight itself, if it lives in host memory."""
+        self.fingerprint: torch.Tensor | None = None
+        """Of the device weight as last uploaded. Without one, the weight is taken to have been edited."""
+
+        self._shown = {key: value.show() for key, value in values.items()}
+        self._stored = [tensor.backing for tensor in self._shown.values() if isinstance(tensor, StoredTensor)]
+        self._shown = {"step": torch.frombuffer(self._count, dtype=torch.float32).view(()), **self._shown}
+        # A master that was not given is zero, and is not shown until a step has filled it from the weight.
+        self._hidden_master = self._shown.pop(MASTER, None) if entry.get(MASTER) is None else None
+        entry.pop(MASTER, None)
+        entry.update(self._shown)
+        self._entry = entry
+        self._addresses = {key: _address(tensor) for key, tensor in self._shown.items()}
+
+    @property
+    def host_bytes(self) -> int:
+        return self._host_bytes + (0 if self.mirror is None else self.mirror.nbytes)
+
+    @property
+    def borrows_weight(self) -> bool:
+        """A float32 weight is downloaded for each update sooner than kept on disk, which is far slower."""
+        return self.is_on_disk and self.master is None
+
+    def is_current(self, entry: Entry) -> bool:
+        """False once the user has replaced or reset the state, or converted the parameter."""
+        if entry is not self._entry:
+            return False
+        for key, address in self._addresses.items():
+            tensor = entry.get(key)
+            if tensor is not self._shown[key] or (address is not None and tensor.data_ptr() != address):
+                return False
+        param, home = self.param, home_of(self.param)
+        return ((param.shape, param.stride(), param.dtype) if home is None else home.layout) == self.layout
+
+    def advance(self) -> float:
+        """Count a step, and return the new count."""
+        if self._hidden_master is not None:
+            self._shown[MASTER] = self._entry[MASTER] = self._hidden_master
+            self._addresses[MASTER], self._hidden_master = _address(self._hidden_master), None
+        self._count[0] += 1
+        return self._count[0]
+
+    def lend_to(self, job: Future[None]) -> None:
+        """Make stand-ins from an earlier ``state_dict`` wait for this update."""
+        for value in self._stored:
+            value.last_use = job
+
+    def keep_on_device(self, link: Link) -> None:
+        self.host_weight = None
+        if self.master is None and self.mirror is None and not self.is_on_disk:
+            self.mirror = host_memory.allocate(self.numel, torch.float32, Purpose.STATE, link)
+
+    def keep_on_host(self, weight: torch.Tensor) -> None:
+        self.fingerprint = self.mirror = None
+        if self.host_weight is None or self.host_weight.address != weight.data_ptr():
+            self.host_weight = as_array(weight.detach().as_strided((self.numel,), (1,)))
+
+    def forget_weight(self) -> None:
+        self.fingerprint = self.mirror = self.host_weight = None
+
+
+def _filled(
+    layout: Layout, column: Column, place: Extent | torch.Tensor, source: torch.Tensor | None
+) -> StoredValue:
+    value = StoredValue(layout._replace(dtype=column.dtype), place, column.blocks)
+    if source is not None:
+        value.assign(source)
+    elif isinstance(place, Extent):
+        # This also shows, before any weight changes, that the disk really has the room.
+        value.store(torch.zeros((), device="cpu").expand(layout.numel))
+    return value
+
+
+def _address(tensor: torch.Tensor) -> int | None:
+    return None if isinstance(tensor, StoredTensor) else tensor.data_ptr()

@@ -1,0 +1,132 @@
+"""The two queues that keep the disk busy beside compute, each with a fixed amount of RAM."""
+
+import collections
+import concurrent.futures
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+
+from ts_integrations.runtime import host_memory
+from ts_integrations.runtime.disk import Extent, disk_bytes
+from ts_integrations.runtime.native import Array, Encoding, bytes_as_array, bytes_of
+from ts_integrations.runtime.traffic import Purpose
+
+PIECE_STEP = 1 << 16
+"""In every encoding, this many elements are a whole number of pages."""
+PIECE_ELEMENTS = 8 * PIECE_STEP
+_THREADS = 4  # Each call blocks, so this is the disk's queue depth.
+
+
+def _io_threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_THREADS, thread_name_prefix="trainstream-disk")
+
+
+class DiskArray(NamedTuple):
+    extent: Extent
+    encoding: Encoding
+
+
+class Span(NamedTuple):
+    """Elements of an array on disk that a job reads, and perhaps changes."""
+
+    array: DiskArray
+    start: int
+    stop: int
+    is_changed: bool
+
+    @property
+    def offset(self) -> int:
+        return bytes_of(self.array.encoding, self.start)
+
+    @property
+    def nbytes(self) -> int:
+        return disk_bytes(bytes_of(self.array.encoding, self.stop - self.start))
+
+
+class DiskRing:
+    """Buffers that state passes through. Each is read, changed by its borrower, written, and read again."""
+
+    SLOTS = 8
+    SLOT_BYTES = 14 * PIECE_ELEMENTS  # The largest piece has float32 moments, a master and a 16-bit gradient.
+
+    def __init__(self) -> None:
+        sizes = [self.SLOT_BYTES] * self.SLOTS
+        self._slots = host_memory.allocate_many(sizes, torch.uint8, Purpose.STAGING, None)
+        self._threads = _io_threads()
+        self._loads: Sequence[Sequence[Span]] = ()
+        self._jobs: collections.deque[Future[None]] = collections.deque()
+        self._taken = self._returned = 0
+
+    def begin(self, loads: Sequence[Sequence[Span]]) -> None:
+        """Start reading ahead. Each load fits a slot, and they are taken and given back in this order."""
+        self._loads, self._taken, self._returned = loads, 0, 0
+        for index in range(min(self.SLOTS, len(loads))):
+            self._jobs.append(self._threads.submit(self._move, index, writes=False))
+
+    def take(self) -> list[Array]:
+        """The next load's spans in memory."""
+        self._jobs.popleft().result()
+        self._taken += 1
+        return [
+            bytes_as_array(memory, span.array.encoding, span.stop - span.start, span.start)
+            for span, memory in self._placed(self._taken - 1)
+        ]
+
+    def give_back(self) -> None:
+        """The oldest load that is out will not be used again."""
+        self._jobs.append(self._threads.submit(self._turn_over, self._returned))
+        self._returned += 1
+
+    def end(self) -> None:
+        """Wait for the last writes."""
+        while self._jobs:
+            self._jobs.popleft().result()
+        self._loads = ()
+
+    def _turn_over(self, index: int) -> None:
+        self._move(index, writes=True)
+        if index + self.SLOTS < len(self._loads):
+            self._move(index + self.SLOTS, writes=False)
+
+    def _move(self, index: int, *, writes: bool) -> None:
+        for span, memory in self._placed(index):
+            if not writes:
+                span.array.extent.read(memory, span.offset)
+            elif span.is_changed:
+                span.array.extent.write(memory, span.offset)
+
+    def _placed(self, index: int) -> list[tuple[Span, torch.Tensor]]:
+        spans = self._loads[index]
+        sizes = [span.nbytes for span in spans]
+        return list(zip(spans, self._slots[index % self.SLOTS][: sum(sizes)].split(sizes), strict=True))
+
+
+class Outbox:
+    """Writes whole tensors in the background, and holds up the caller when the disk falls behind."""
+
+    LIMIT_BYTES = 16 << 20
+
+    def __init__(self) -> None:
+        self._threads = _io_threads()
+        self._writes: collections.deque[tuple[Future[None], int]] = collections.deque()
+        self._nbytes = 0
+
+    def write(self, extent: Extent, source: torch.Tensor) -> Future[None]:
+        """`source` must not change meanwhile. A failure is raised to whoever asks the future."""
+        while self._writes and self._nbytes + source.nbytes > self.LIMIT_BYTES:
+            concurrent.futures.wait([self._writes[0][0]])
+            self._nbytes -= self._writes.popleft()[1]
+        self._writes.append((self._threads.submit(extent.write, source), source.nbytes))
+        self._nbytes += source.nbytes
+        return self._writes[-1][0]
+
+    def read_back(self, extent: Extent, nbytes: int, written: Future[None]) -> Future[torch.Tensor]:
+        def read() -> torch.Tensor:
+            written.result()  # It was queued earlier, so it has a thread by now.
+            target = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+            extent.read(target)
+            return target
+
+        return self._threads.submit(read)
