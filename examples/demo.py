@@ -1,10 +1,11 @@
-"""Fine-tune a pretrained language model twice, with stock AdamW and offloaded, and compare the runs."""
+"""Fine-tune a pretrained language model with stock AdamW and offloaded, and compare the runs."""
 
 import argparse
 import multiprocessing
 import resource
 import statistics
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -20,7 +21,8 @@ MIB = 2**20
 
 NO_GPU = """\
 There is no GPU here, so there is nothing to offload from. The model trains on the CPU, with its optimizer
-state in RAM either way: expect the same losses and a faster update, but no large saving in memory."""
+state in RAM: expect the same losses and a faster update. A third run saves RAM by keeping state and
+gradients on disk."""
 
 
 class DemoError(Exception):
@@ -42,7 +44,8 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal LM: Hub name or folder")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's language reference)")
-    parser.add_argument("--steps", type=positive, default=15)
+    parser.add_argument("--offload-dir", default=".", help="a folder on an SSD, for the run on disk")
+    parser.add_argument("--steps", type=positive, default=10)
     parser.add_argument("--batch-size", type=positive, default=2)
     parser.add_argument("--length", type=positive, default=64, help="tokens in a sequence")
     return parser.parse_args()
@@ -63,6 +66,15 @@ def read_text(path):
         return path.read_text(encoding="utf-8")
     except (OSError, UnicodeDecodeError) as error:
         raise DemoError(f"Could not read {path} ({error}). Give --text a UTF-8 text file.") from None
+
+
+def check_writable(folder):
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise DemoError(
+            f"Could not write to {folder} ({error.strerror}). Give --offload-dir another."
+        ) from None
 
 
 def load_model(name):
@@ -106,7 +118,9 @@ def now(device):
     return time.perf_counter()
 
 
-def fine_tune(arguments, offload):
+def fine_tune(arguments, options):
+    """`options` are None for the stock run."""
+    offload = options is not None
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     text = read_text(arguments.text)
     tokenizer, model = load_model(arguments.model)
@@ -117,7 +131,7 @@ def fine_tune(arguments, offload):
     model.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
     if offload:
-        model, optimizer = ts.wrap(model, optimizer)  # the only change
+        model, optimizer = ts.wrap(model, optimizer, **options)  # the only change
 
     loss_before = evaluate(model, held_out)
     model.train()
@@ -153,18 +167,18 @@ def fine_tune(arguments, offload):
     )
 
 
-def fine_tune_in_new_process(arguments, offload):
+def fine_tune_in_new_process(arguments, options):
     """A process of its own keeps one run's peak memory out of the other's."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         try:
-            return process.submit(fine_tune, arguments, offload).result()
+            return process.submit(fine_tune, arguments, options).result()
         except BrokenProcessPool:
             raise DemoError(
                 "The run was killed, most likely for lack of RAM. Try a smaller --model."
             ) from None
 
 
-def print_comparison(stock, offloaded):
+def print_comparison(runs):
     rows = {
         "Held-out loss before": lambda run: f"{run.loss_before:.4f}",
         "Held-out loss after": lambda run: f"{run.loss_after:.4f}",
@@ -174,26 +188,28 @@ def print_comparison(stock, offloaded):
         "Peak RAM": lambda run: f"{run.peak_ram / MIB:.0f} MiB",
         "Peak GPU memory": lambda run: "no GPU" if run.peak_gpu is None else f"{run.peak_gpu / MIB:.0f} MiB",
     }
-    print(f"\n{'':24}{'Stock AdamW':>14}{'Offloaded':>14}")
+    print(f"\n{'':24}" + "".join(f"{name:>14}" for name in runs))
     for title, cell in rows.items():
-        print(f"{title:24}{cell(stock):>14}{cell(offloaded):>14}")
-    gap = max(abs(a - b) for a, b in zip(stock.losses, offloaded.losses, strict=True))
+        print(f"{title:24}" + "".join(f"{cell(run):>14}" for run in runs.values()))
+    gap = max(max(step) - min(step) for step in zip(*(run.losses for run in runs.values()), strict=True))
     print(f"\nThe training losses differ by at most {gap:.1e}.")
 
 
 def main():
     arguments = parse_arguments()
     print(f"Fine-tuning {arguments.model} on {arguments.text or 'the Python language reference'}.")
-    if not torch.cuda.is_available():
-        print(NO_GPU)
+    setups, runs = {"Stock AdamW": None, "Offloaded": {}}, {}
     try:
-        print("\nStock AdamW", flush=True)
-        stock = fine_tune_in_new_process(arguments, offload=False)
-        print("\nOffloaded", flush=True)
-        offloaded = fine_tune_in_new_process(arguments, offload=True)
-    except DemoError as error:
+        if not torch.cuda.is_available():
+            print(NO_GPU)
+            check_writable(arguments.offload_dir)
+            setups["On disk"] = {"offload_dir": arguments.offload_dir, "gradients": True}
+        for name, options in setups.items():
+            print(f"\n{name}", flush=True)
+            runs[name] = fine_tune_in_new_process(arguments, options)
+    except (DemoError, ts.DiskError) as error:
         sys.exit(str(error))
-    print_comparison(stock, offloaded)
+    print_comparison(runs)
 
 
 if __name__ == "__main__":

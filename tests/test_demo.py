@@ -33,15 +33,16 @@ def tiny_model(tmp_path):
 
 
 def row(output, title):
-    return [float(cell) for cell in re.search(rf"{title} +(\S+) +(\S+)", output).groups()]
+    return [float(cell) for cell in re.search(rf"{title}(.*)", output)[1].split()]
 
 
-def test_both_sides_of_the_demo_learn_the_same(tiny_model):
-    result = demo("--model", tiny_model, "--steps", "5")
+def test_all_runs_of_the_demo_learn_the_same_and_one_keeps_its_state_on_disk(tiny_model):
+    result = demo("--model", tiny_model, "--steps", "5", "--offload-dir", tiny_model)
     assert result.returncode == 0, result.stderr
     before, after = row(result.stdout, "Held-out loss before"), row(result.stdout, "Held-out loss after")
     assert after[0] < before[0]
-    assert after[1] == pytest.approx(after[0], abs=2e-4)
+    assert after[1] == after[2] == pytest.approx(after[0], abs=2e-4)
+    assert re.search(r"On disk\n.*\nstate +0 B +0 B +[1-9]", result.stdout, re.S)
     assert "There is no GPU here" in result.stdout
 
 

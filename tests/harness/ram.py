@@ -31,3 +31,8 @@ def offload_mappings():
         r"^Size:\s+(\d+) kB.*?^VmFlags:([^\n]*)", Path("/proc/self/smaps").read_text(), re.S | re.M
     )
     return sum(int(size) << 10 for size, flags in entries if "dc" in flags.split())
+
+
+def assert_state_is_not_copied(growth, model):
+    """Frameworks may copy or map the weights. Adam's state would add twice as much."""
+    assert growth.nbytes < 1.5 * sum(param.nbytes for param in model.parameters())

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ts_integrations.config.options import OffloadConfig, _by_name, _split
+from ts_integrations.config.options import OffloadConfig, by_name, split_options
 
 
 def given_options(options: str | Mapping[Any, Any] | None) -> dict[str, Any]:
     """Read as `OffloadConfig.parse` does, and return the options that were named, even at their defaults."""
     config = OffloadConfig.parse(options)
-    pairs = _split(options) if isinstance(options, str) else (options or {}).items()
-    return {name: getattr(config, name) for name in _by_name(pairs)}
+    pairs = split_options(options) if isinstance(options, str) else (options or {}).items()
+    return {name: getattr(config, name) for name in by_name(pairs)}

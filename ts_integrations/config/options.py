@@ -55,7 +55,7 @@ class OffloadConfig:
     blocks: Blocks | None = None
 
     def __init__(self, /, **options: Any) -> None:
-        given = _by_name(options.items())
+        given = by_name(options.items())
         for field in dataclasses.fields(self):
             value = _read(field, given[field.name]) if field.name in given else field.default
             object.__setattr__(self, field.name, value)
@@ -66,9 +66,9 @@ class OffloadConfig:
         if options is None:
             return cls()
         if isinstance(options, str):
-            return cls(**_by_name(_split(options)))
+            return cls(**by_name(split_options(options)))
         if isinstance(options, Mapping):
-            return cls(**_by_name(options.items()))
+            return cls(**by_name(options.items()))
         raise ConfigError(
             f"Options must be a mapping or a string such as 'gradients=true,threads=8', not {options!r}."
         )
@@ -82,7 +82,7 @@ class OffloadConfig:
 
     def replace(self, /, **options: Any) -> Self:
         """A copy with these options changed."""
-        return type(self)(**{**vars(self), **_by_name(options.items())})
+        return type(self)(**{**vars(self), **by_name(options.items())})
 
     def to_dict(self) -> dict[str, Any]:
         """The options that differ from their defaults, as plain values that `parse` reads back.
@@ -107,7 +107,7 @@ def _read(field: dataclasses.Field[Any], value: object) -> object:
         raise ConfigError(f"Option {field.name}={value!r} is not valid. Give {expected}.") from None
 
 
-def _by_name(pairs: Iterable[tuple[object, object]]) -> dict[str, object]:
+def by_name(pairs: Iterable[tuple[object, object]]) -> dict[str, object]:
     known = list(_READERS)
     given: dict[str, object] = {}
     for key, value in pairs:
@@ -122,7 +122,7 @@ def _by_name(pairs: Iterable[tuple[object, object]]) -> dict[str, object]:
     return given
 
 
-def _split(text: str) -> list[tuple[str, str]]:
+def split_options(text: str) -> list[tuple[str, str]]:
     items = _SEPARATOR.split(_unquote(text).strip(",; \t\r\n"))
     pairs = []
     for item in filter(None, items):

@@ -45,7 +45,7 @@ class _Storage(torch.storage.TypedStorage):
 
     def __init__(self, layout: Layout, fetch: Fetch) -> None:
         self.dtype = layout.dtype
-        self._untyped_storage = _Bytes(layout.nbytes, device="meta")
+        self._untyped_storage = _Bytes(layout.nbytes, device="meta")  # type: ignore[no-untyped-call]
         self._untyped_storage.fetch = fetch
 
     def __reduce__(self) -> Any:  # Any pickler other than torch's.
@@ -53,7 +53,7 @@ class _Storage(torch.storage.TypedStorage):
 
 
 def _reduce(layout: Layout, fetch: Fetch) -> Any:
-    arguments = (
+    arguments: tuple[Any, ...] = (
         _Storage(layout, fetch),
         0,
         tuple(layout.shape),

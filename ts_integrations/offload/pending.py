@@ -79,7 +79,7 @@ class _Guarded:
 class PendingParameter(_Guarded, nn.Parameter):
     """A parameter whose new value is on its way."""
 
-    def detach(self) -> torch.Tensor:  # type: ignore[override]
+    def detach(self) -> torch.Tensor:
         alias: torch.Tensor = torch.Tensor.detach(self)
         return nn.Parameter(alias, requires_grad=False) if access.is_called_to_make_parameter() else alias
 

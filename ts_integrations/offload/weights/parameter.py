@@ -184,7 +184,7 @@ class StreamedParameter(nn.Parameter):
         else:
             _become(self, ParkedParameter if value.is_cpu else nn.Parameter, value)
 
-    def detach(self) -> torch.Tensor:  # type: ignore[override]
+    def detach(self) -> torch.Tensor:
         if access.is_called_to_make_parameter():
             raise UnsupportedError(
                 "A streamed weight has no device memory for another parameter to share. Pass its .clone()."
