@@ -143,7 +143,7 @@ def test_the_users_peak_statistic_is_left_alone_and_does_not_mislead_the_plan(cu
 
 def test_a_budget_below_the_fixed_weights_is_refused_before_anything_moves(cuda):
     model = models.reference_llama(4)
-    with pytest.raises(ts.BudgetError, match=r"needs at least 11 MiB.*device_memory=11MiB"):
+    with pytest.raises(ts.BudgetError, match=r"needs at least 11 MiB.* is 4.0 MiB.*device_memory=11MiB"):
         _wrapped(model, cuda, device_memory="4MiB")
     assert all(type(param) is torch.nn.Parameter and param.is_cpu for param in model.parameters())
 

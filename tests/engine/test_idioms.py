@@ -153,6 +153,7 @@ def test_a_refused_optimizer_leaves_the_model_as_it_was(cuda):
 
 
 def test_auto_measures_again_when_layers_are_unfrozen(cuda, device_limit):
+    torch.empty(64 * MiB, device=cuda)  # An earlier peak hides what frozen blocks need.
     device_limit(8 * MiB)
     model = models.net(width=128, depth=16).requires_grad_(False)
     model.head.requires_grad_(True)

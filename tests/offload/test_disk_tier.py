@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import ts_integrations as ts
-from tests.harness import loops, models
+from tests.harness import loops, models, ram
 from tests.harness.parity import assert_same_bits, snapshot, spilling
 from ts_integrations.runtime.disk_queues import PIECE_ELEMENTS, DiskRing
 
@@ -111,29 +111,27 @@ def test_state_gives_way_to_what_has_to_be_in_ram(cuda, tmp_path):
 
 
 def test_without_a_folder_too_little_host_memory_is_refused_with_the_amount_that_works():
-    with pytest.raises(ts.BudgetError, match=r"host_memory=\d+MiB or more, or set offload_dir") as refusal:
+    with pytest.raises(ts.BudgetError, match=r"host_memory=\d+MiB, or with offload_dir=") as refusal:
         loops.build(True, "cpu", model=models.net(width=128), host_memory="1MiB")
     needed = refusal.value.needed_bytes
     _, report = run("cpu", model=models.net(width=128), host_memory=needed)
     assert needed - models.MiB < report["host_bytes"]["state"] <= needed
 
 
-def test_at_ten_times_the_state_the_buffers_are_no_larger(tmp_path, monkeypatch):
-    from ts_integrations.runtime import system
-
-    def mapped_bytes(tensors):
-        sizes, map_memory = [], system.map_memory
-        with monkeypatch.context() as patch:
-            patch.setattr(system, "map_memory", lambda kind, n: sizes.append(n) or map_memory(kind, n))
-            params = [torch.ones(PIECE_ELEMENTS, requires_grad=True) for _ in range(tensors)]
+def test_at_ten_times_the_state_the_buffers_are_no_larger(tmp_path):
+    def buffer_bytes(tensors):
+        params = [torch.ones(PIECE_ELEMENTS, requires_grad=True) for _ in range(tensors)]
+        for param in params:
+            param.grad = torch.ones_like(param)
+        before = ram.offload_mappings()
+        with ram.peak_growth() as growth:
             optimizer = ts.OffloadAdamW(params, offload_dir=tmp_path, overlap=False)
-            for param in params:
-                param.grad = torch.ones_like(param)
             optimizer.step()
         assert optimizer.core.tiers.disk_bytes == 8 * PIECE_ELEMENTS * tensors
-        return sum(sizes)
+        assert growth.nbytes < 128 * models.MiB
+        return ram.offload_mappings() - before
 
-    assert mapped_bytes(30) == mapped_bytes(3) <= 64 * models.MiB
+    assert buffer_bytes(40) == buffer_bytes(4) <= 112 * models.MiB
 
 
 def test_the_file_stops_growing_after_the_first_step(tmp_path):

@@ -11,7 +11,7 @@ import ts_integrations as ts
 from tests.harness import loops, models
 from tests.harness.parity import assert_parity, assert_same_bits, snapshot
 from ts_integrations.engine import find_engine
-from ts_integrations.offload.activations.slabs import SlabPool
+from ts_integrations.offload.activations import HostDepot
 from ts_integrations.offload.activations.stash import Stash
 from ts_integrations.offload.optimizer.edits import new_fingerprint, write_fingerprint
 from ts_integrations.offload.optimizer.update import Update
@@ -77,33 +77,34 @@ def test_a_scalar_that_is_read_late_outlives_the_reuse_of_its_cell(link):
 
 
 def test_a_slab_is_not_refilled_during_an_upload_from_it(link):
-    pool, side = SlabPool(link), torch.cuda.Stream()
+    depot, side = HostDepot(link.device), torch.cuda.Stream()
 
     def send(value):
         storage = torch.full((1024,), value, dtype=torch.uint8, device=link.device).untyped_storage()
-        stash = Stash(storage, range(1024), 0, link)
-        _source, fence = stash.send(pool)
-        fence.order(link.compute_stream)
+        stash = Stash(storage, range(1024), 0)
+        stash.send(depot, 0)
+        depot.drain()
         return stash
 
     first = send(1)
     with torch.cuda.stream(side):
         first.recall()
-        arrival = first._arrival
+        claim = first._claim
     del first
     send(2)
     with torch.cuda.stream(side):
-        assert arrival.claim().sum() == 1024
+        assert claim().sum() == 1024
 
 
 def test_an_activation_is_not_recalled_on_another_stream_before_it_has_landed(link):
     storage = torch.ones(1024, dtype=torch.uint8, device=link.device).untyped_storage()
-    stash = Stash(storage, range(1024), 0, link)
-    stash.send(SlabPool(link))[1].order(link.compute_stream)
+    stash, depot = Stash(storage, range(1024), 0), HostDepot(link.device)
+    stash.send(depot, 0)
+    depot.drain()
     del storage
     with torch.cuda.stream(torch.cuda.Stream()):
         stash.recall()
-        assert stash._arrival.claim().sum() == 1024
+        assert stash._claim().sum() == 1024
 
 
 def test_a_streamed_weight_is_not_written_during_its_prefetch(link):

@@ -143,7 +143,7 @@ def test_a_deep_copy_is_independent_and_takes_no_device_memory_for_its_blocks(cu
         loops.train(twin, twin_optimizer, 2)
         return model, twin
 
-    assert_parity(scenario)
+    assert_parity(scenario, atol=1e-4)  # A tenth of a step: this model has gradients near Adam's eps.
 
 
 def test_to_changes_device_and_dtype_and_the_weights_go_on_streaming(cuda):

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from ts_integrations.runtime import cpus
+from ts_integrations.runtime import cgroups, cpus
 from ts_integrations.runtime.cpus import default_threads
 
 
@@ -13,8 +13,8 @@ def host(monkeypatch, tmp_path):
     def describe(allowed=32, launcher=None, cgroup="0::/\n", files=None, **environment):
         masks = {0: allowed, os.getppid(): launcher or allowed}
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(masks[pid])), raising=False)
-        monkeypatch.setattr(cpus, "_PROC", tmp_path / "proc")
-        monkeypatch.setattr(cpus, "_CGROUP", tmp_path)
+        monkeypatch.setattr(cgroups, "PROC", tmp_path / "proc")
+        monkeypatch.setattr(cgroups, "ROOT", tmp_path)
         for name, text in {"proc/self/cgroup": cgroup, **(files or {})}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)

@@ -25,6 +25,8 @@ SEAMS = {
     "Accelerator.prepare_optimizer": ["optimizer", "device_placement"],
     "Accelerator.backward": [],
     "Accelerator.sync_gradients": [],
+    "Accelerator.log": [],
+    "Accelerator.end_training": [],
     "Accelerator.load_state": [],
     "AcceleratedOptimizer": ["optimizer", "device_placement"],
 }
@@ -50,6 +52,8 @@ def _init(module: ModuleType, original: Method, self: Any, *args: Any, **kwargs:
     around(module.Accelerator, "prepare_model", _prepare_model)
     around(module.Accelerator, "prepare_optimizer", functools.partial(_prepare_optimizer, module))
     around(module.Accelerator, "backward", _backward)
+    around(module.Accelerator, "log", _log)
+    around(module.Accelerator, "end_training", _end_training)
     around(module.Accelerator, "load_state", checkpoints.load_state)
     around(package.checkpointing, "load", checkpoints.load_file)
     self.trainstream_plugin = plugin
@@ -116,6 +120,18 @@ def _prepare_optimizer(
         session.add_optimizer(inner)
         device_placement = False  # Otherwise Accelerate copies the optimizer's state to the device.
     return original(self, optimizer, device_placement, *args, **kwargs)
+
+
+def _log(original: Method, self: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+    if (session := session_of(self)) and isinstance(values, dict):
+        values = {**values, **session.new_metrics()}
+    return original(self, values, *args, **kwargs)
+
+
+def _end_training(original: Method, self: Any) -> Any:
+    if session := session_of(self):
+        session.conclude()
+    return original(self)
 
 
 def _backward(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:

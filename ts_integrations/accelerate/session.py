@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ts_integrations.config import OffloadConfig, setups
 from ts_integrations.engine import Engine, OffloadedOptimizer, find_engine, wrap
+from ts_integrations.telemetry.monitor import Monitor
 
 _ALONE = (
     "trainstream: no model was prepared, so only optimizer state and gradients move to host RAM. "
@@ -40,7 +41,7 @@ class Session:
         self._models: list[weakref.ref[nn.Module]] = []
         self._unreported: weakref.WeakSet[Engine] = weakref.WeakSet()
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._has_run_backward = False
+        self._has_run_backward = self._has_news = False
 
     def add_model(self, model: nn.Module, device: torch.device | None) -> None:
         """Place the model on `device`, or with None leave it where it is. A wrapped one keeps its options."""
@@ -61,7 +62,11 @@ class Session:
         self._pair()
         if not isinstance(optimizer, OffloadedOptimizer):
             # Its model may come later or never, and Accelerate is about to keep a reference to its step.
-            wrap(nn.Module(), optimizer, config=self._config.replace(blocks=None, device=None))
+            wrap(
+                nn.Module(),
+                optimizer,
+                config=self._config.replace(blocks=None, device=None, chunked_loss=False),
+            )
 
     def report_ready(self) -> None:
         """Print the summary of each model that is not waiting for an optimizer."""
@@ -74,7 +79,7 @@ class Session:
         engines = self._live_engines()
         if self._optimizers and not engines and not self._has_run_backward:
             self._say(_ALONE)
-        self._has_run_backward = True
+        self._has_run_backward = self._has_news = True
         for engine in engines:
             self._report(engine)
             engine.announce_backward(is_last)
@@ -83,6 +88,19 @@ class Session:
         finally:
             for engine in engines:
                 engine.announce_backward(None)
+
+    def new_metrics(self) -> dict[str, float]:
+        """Those of the first model that trains, unless there has been no backward since the last call."""
+        monitors, has_news, self._has_news = self._monitors(), self._has_news, False
+        return monitors[0].metrics() if monitors and has_news else {}
+
+    def conclude(self) -> None:
+        for monitor in self._monitors()[:1]:
+            if line := monitor.conclude():
+                self._say(line)
+
+    def _monitors(self) -> list[Monitor]:
+        return [engine.monitor for engine in self._live_engines() if engine.monitor is not None]
 
     def _pair(self) -> None:
         for engine in self._live_engines():

@@ -16,7 +16,7 @@ from ts_integrations.errors import ConfigError
 # A value ends only where another `key=` follows, so values may hold commas and spaces.
 _SEPARATOR = re.compile(
     r"\s*[,;][\s,;]*(?=[\w -]+=)"
-    r"|(?<=[^\s=])\s+(?=(?:(?:device|host|offload|state)\s+)?[\w-]+\s*=)(?!(?:memory|dir|dtype)\s*=)",
+    r"|(?<=[^\s=])\s+(?=(?:(?:chunked|device|host|offload|state)\s+)?[\w-]+\s*=)(?!(?:loss|memory|dir|dtype)\s*=)",
     re.IGNORECASE,
 )
 _READERS: dict[str, Callable[[object], object]] = {
@@ -31,6 +31,8 @@ _READERS: dict[str, Callable[[object], object]] = {
     "host_memory": values.size,
     "threads": values.count,
     "blocks": values.blocks,
+    "chunked_loss": values.switch,
+    "telemetry": values.switch,
 }
 
 
@@ -53,6 +55,8 @@ class OffloadConfig:
     host_memory: int | None = None
     threads: int | None = None
     blocks: Blocks | None = None
+    chunked_loss: bool = False
+    telemetry: bool = True
 
     def __init__(self, /, **options: Any) -> None:
         given = by_name(options.items())

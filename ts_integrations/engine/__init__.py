@@ -1,7 +1,16 @@
 """Wires offloaders to a model by a plan. The front doors use nothing below this."""
 
-from ts_integrations.engine.api import find_engine, memory_report, unwrap, wrap
+from ts_integrations.engine.api import find_engine, memory_report, step_metrics, step_summary, unwrap, wrap
 from ts_integrations.engine.engine import Engine
 from ts_integrations.offload.optimizer import OffloadedOptimizer
 
-__all__ = ["Engine", "OffloadedOptimizer", "find_engine", "memory_report", "unwrap", "wrap"]
+__all__ = [
+    "Engine",
+    "OffloadedOptimizer",
+    "find_engine",
+    "memory_report",
+    "step_metrics",
+    "step_summary",
+    "unwrap",
+    "wrap",
+]

@@ -1,4 +1,4 @@
-"""wrap, unwrap and memory_report."""
+"""The functions that users call on a model."""
 
 from typing import Any, TypeVar, overload
 
@@ -59,8 +59,10 @@ def wrap(
     optimizers: list[Optimizer] = [] if optimizer is None else [optimizer]
     previous, was_on_cpu = engine, support.cuda_device(module.parameters()) is None
     if engine is None or engine.config != config:
-        engine = Engine(module, config, replacing=previous)
         optimizers += previous.offloaders.optimizers if previous is not None else []
+        engine = Engine(module, config, optimizers, replacing=previous)
+    elif optimizers:
+        engine.check_fits(optimizers, engine)
     try:
         for each in optimizers:
             engine.attach(each)
@@ -91,6 +93,21 @@ def unwrap(model: ModelT, *, device: torch.device | str | None = None) -> ModelT
 def memory_report(model: nn.Module) -> MemoryReport:
     """Where this rank's bytes are now. It prints as a table, and indexes as ``[tier][kind]``."""
     return _require_engine(model).report()
+
+
+def step_metrics(model: nn.Module) -> dict[str, float]:
+    """Bytes in each tier now, and rates and waits as means over the steps since the last call.
+
+    The front doors give these to their frameworks' loggers. Asking never waits for the device.
+    """
+    monitor = _require_engine(model).monitor
+    return {} if monitor is None else monitor.metrics()
+
+
+def step_summary(model: nn.Module) -> str | None:
+    """One line that names the run's bottleneck and what relieves it. None before the third step."""
+    monitor = _require_engine(model).monitor
+    return None if monitor is None else monitor.summary()
 
 
 def find_engine(model: nn.Module) -> Engine | None:

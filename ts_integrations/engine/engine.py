@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from ts_integrations.config import OffloadConfig
+from ts_integrations.engine import preflight
 from ts_integrations.engine.governor import Governor
 from ts_integrations.engine.offloaders import Offloaders
 from ts_integrations.errors import ConfigError, TrainStreamWarning
@@ -20,10 +21,13 @@ from ts_integrations.offload import casts, fused_attention, saved_tensors, suppo
 from ts_integrations.offload.activations import DiskDepot, HostDepot, Tape
 from ts_integrations.offload.blocks import require_blocks, resolve_blocks
 from ts_integrations.offload.calls import BlockCalls, Observer
+from ts_integrations.offload.loss import ChunkedLoss, find_heads
 from ts_integrations.offload.optimizer import convert
 from ts_integrations.offload.weights import WeightStreamer
 from ts_integrations.planning.placement import share_of
+from ts_integrations.telemetry.monitor import Monitor
 from ts_integrations.telemetry.report import MemoryReport, Parts, measure, summarize
+from ts_integrations.telemetry.tokens import TokenCounter
 
 _ATTRIBUTE = "_trainstream_engine"
 
@@ -36,7 +40,14 @@ def engine_of(model: nn.Module) -> "Engine | None":
 class Engine:
     """Lives on its model from `wrap` until `close`. A copy or a pickle of the model has none."""
 
-    def __init__(self, model: nn.Module, config: OffloadConfig, replacing: "Engine | None" = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        config: OffloadConfig,
+        optimizers: Sequence[Optimizer],
+        replacing: "Engine | None",
+    ) -> None:
+        """Nothing changes if this refuses. `optimizers` are those that are about to be attached."""
         self.model, self.config = model, config
         self.device = _compute_device(model, config)
         self.blocks = resolve_blocks(model, config.blocks)
@@ -44,15 +55,28 @@ class Engine:
         self._governor: Governor | None = None
         self._calls: BlockCalls | None = None
         self._trains = self._has_stepped = False
+        self.monitor: Monitor | None = None
+        if config.chunked_loss:
+            find_heads(model)
+        self.check_fits(optimizers, replacing)
         if replacing is not None:
-            replacing._leave_attention()
+            replacing._remove_extras()
             replacing._stop()  # Streamed weights work without an engine, and stay where they are.
         if self.device.type == "cuda":
             self._start()
         else:
             self._start_on_cpu()
-        self._attention = fused_attention.settle_before_inference(model) if config.overlap else []
+        self._extras: list[BlockCalls | ChunkedLoss] = []
+        self._extras += fused_attention.settle_before_inference(model) if config.overlap else []
+        self._extras += [ChunkedLoss(model)] if config.chunked_loss else []
         vars(model)[_ATTRIBUTE] = self
+
+    def check_fits(self, optimizers: Sequence[Optimizer], holder: "Engine | None") -> None:
+        """What `holder` has in host memory is already this run's."""
+        held = measure(self.model, Parts((), None, None, 0)) if holder is None else holder.report()
+        preflight.check_fits(
+            self.model, self.blocks, optimizers, self.config, self.device, sum(held["host_bytes"].values())
+        )
 
     def attach(self, optimizer: Optimizer) -> None:
         offloaded = convert(optimizer, self.config)
@@ -61,6 +85,12 @@ class Engine:
             self.offloaders.host_bytes_beside, id(offloaded)
         )
         self.offloaders.optimizers.add(offloaded)
+        if self.config.telemetry and self.monitor is None:
+            self.start_monitor()
+
+    def start_monitor(self) -> None:
+        tokens = TokenCounter(self.model, self.blocks, self._works_between_blocks)
+        self.monitor = Monitor(self.config, lambda: self.device, tokens, self.report)
 
     def announce_backward(self, is_last: bool | None) -> None:
         """Say whether the coming backward is the last before a step. This changes speed, never results."""
@@ -95,7 +125,7 @@ class Engine:
             core.detach()
         if self.offloaders.weights is not None:
             self.offloaders.weights.release(device)
-        self._leave_attention()
+        self._remove_extras()
         self._stop()
         vars(self.model).pop(_ATTRIBUTE, None)
         if device is not None:
@@ -103,6 +133,13 @@ class Engine:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
+
+    @property
+    def _works_between_blocks(self) -> bool:
+        """If so, ``torch.compile`` has to break its graph there."""
+        if self.device.type != "cuda":
+            return self.offloaders.activations is not None
+        return bool(self.blocks and (self.config.activations or self.config.weights))
 
     def _parts(self) -> Parts:
         offloaders = self.offloaders
@@ -119,10 +156,9 @@ class Engine:
             share = True if config.activations == "auto" else config.activations
             offloaders.activations = Tape(HostDepot(self.device), share_of(share, len(self.blocks)))
         offloaders.weights = WeightStreamer(self.model, self.blocks, self.device)
-        tensors = itertools.chain(self.model.parameters(), self.model.buffers())
         self._governor = Governor(config, self.device, offloaders, list(self.model.parameters()))
         try:
-            self._governor.start(sum(tensor.nbytes for tensor in tensors) - sum(offloaders.block_weights))
+            self._governor.start()
         except BaseException:
             self._stop()
             raise
@@ -130,11 +166,8 @@ class Engine:
         if config.device is not None and any(tensor.device != self.device for tensor in tensors):
             self.model.to(self.device)  # Streamed weights already count as being there.
         # Without blocks, the model itself is what the governor measures.
-        blocks, is_needed = (
-            self.blocks or [self.model],
-            bool(self.blocks and (config.activations or config.weights)),
-        )
-        self._calls = BlockCalls(self.model, blocks, self._forward, self._block, in_compiled_code=is_needed)
+        blocks = self.blocks or [self.model]
+        self._calls = BlockCalls(self.model, blocks, self._forward, self._block, self._works_between_blocks)
 
     def _start_on_cpu(self) -> None:
         config = self.config
@@ -158,9 +191,11 @@ class Engine:
             self.offloaders.weights.evict()
         self._calls = self._governor = self.offloaders.weights = self.offloaders.activations = None
 
-    def _leave_attention(self) -> None:
-        while self._attention:
-            self._attention.pop().remove()
+    def _remove_extras(self) -> None:
+        if self.monitor is not None:
+            self.monitor.close()
+        while self._extras:
+            self._extras.pop().remove()
 
     def _warn_of_idle_options(self) -> None:
         config, calls = self.config, self._calls
@@ -191,6 +226,8 @@ class Engine:
             self.device = device  # The model was moved after it was wrapped.
             self._stop()
             self._start()
+        if self.monitor is not None:
+            self.monitor.step()
         if not self._has_stepped:
             self._has_stepped = True
             self._warn_of_idle_options()

@@ -12,10 +12,15 @@ from ts_integrations.config import OffloadConfig, format_bytes
 from ts_integrations.engine.meter import Meter, Profile, Sizes
 from ts_integrations.engine.offloaders import Offloaders
 from ts_integrations.errors import BudgetError
-from ts_integrations.planning.placement import Placement, fewest_resident, place, weight_bytes
+from ts_integrations.planning.placement import (
+    USABLE,
+    Placement,
+    fewest_resident,
+    place,
+    safe_placement,
+    weight_bytes,
+)
 from ts_integrations.runtime import device_memory
-
-_USABLE = 0.9  # The rest is left for fragmentation and for workspaces.
 
 _governors: weakref.WeakSet["Governor"] = weakref.WeakSet()
 _clock = itertools.count()
@@ -50,11 +55,7 @@ class Governor:
         self._may_grow = self._has_run_out = False
         _governors.add(self)
 
-    def start(self, other_bytes: int) -> None:
-        """Refuse a hopeless budget, or else place the weights. `other_bytes` must be on the device."""
-        least = other_bytes + self._least_weight_bytes()
-        if least > self._budget:
-            self._refuse(least, "for the weights that cannot stream, and more for a batch's working memory")
+    def start(self) -> None:
         self._offloaders.apply(self._safe_placement())
 
     def stop(self) -> None:
@@ -103,7 +104,7 @@ class Governor:
             if not self.meter.awaits_backward or (self.meter.saw_backward and not has_optimizer):
                 self._conclude()
         elif self._profile is not None and self._usage.peak > max(before.peak, self._budget):
-            excess = self._usage.peak - int(_USABLE * self._budget)
+            excess = self._usage.peak - int(USABLE * self._budget)
             self._profile.working_bytes += min(excess, self._profile.working_bytes)
         # Later in a step, earlier passes' tensors are allocated too, and the profile already counts those.
         if self._is_new_step or not trains or not has_optimizer:
@@ -126,7 +127,7 @@ class Governor:
             may_grow = self._may_grow and not (is_measuring or awaits_other or is_evaluating)
             self._may_grow &= not may_grow
             demand = offloaders.demand(self._floor + int(working))
-            budget = int(_USABLE * self._budget)
+            budget = int(USABLE * self._budget)
             placement = place(demand, self._config, budget, offloaders.resident_blocks, may_grow)
             if is_measuring:
                 placement = Placement(resident_blocks=placement.resident_blocks)
@@ -141,7 +142,7 @@ class Governor:
         if self._config.device_memory is not None and self._measured_weights is not None:
             least = highest - self._measured_weights + self._least_weight_bytes()
             if least > self._budget:
-                self._refuse(least, "for this batch, with everything offloaded that the options allow")
+                self._refuse(least)
         if self._profile is not None:
             known = self._profile
             sizes = {**known.sizes, **_largest(known.sizes, profile.sizes)}
@@ -152,12 +153,8 @@ class Governor:
         self._budget, self._usage = self._read_budget(), device_memory.usage(self._device)
 
     def _safe_placement(self) -> Placement:
-        sizes = self._offloaders.block_weights
-        # Weights that are small beside the device are not worth a round trip for the sake of one step.
-        are_small = self._config.device_memory is None and 4 * sum(sizes) <= self._budget
-        if self._config.weights == "auto" and are_small and not self._has_run_out:
-            return Placement(resident_blocks=len(sizes))
-        return Placement(resident_blocks=fewest_resident(self._config, len(sizes)))
+        budget = 0 if self._has_run_out else self._budget
+        return safe_placement(self._config, self._offloaders.block_weights, budget)
 
     def _least_weight_bytes(self) -> int:
         sizes = self._offloaders.block_weights
@@ -167,7 +164,7 @@ class Governor:
         capacity = device_memory.capacity(self._device)
         return min(capacity, self._config.device_memory or capacity)
 
-    def _refuse(self, needed: int, reason: str) -> None:
+    def _refuse(self, needed: int) -> None:
         config, mebibytes = self._config, math.ceil(needed / 2**20)
         remedies = [
             f"Set device_memory={mebibytes}MiB or more"
@@ -180,7 +177,8 @@ class Governor:
             if getattr(config, name) not in ("auto", True)
         ]
         raise BudgetError(
-            f"{self._device} needs at least {mebibytes} MiB {reason}, and has {format_bytes(self._budget)}. "
+            f"{self._device} needs at least {mebibytes} MiB for this batch, with everything offloaded that "
+            f"the options allow, and has {format_bytes(self._budget)}. "
             f"{', or '.join(remedies)}, or use a smaller model or batch.",
             mebibytes << 20,
         )

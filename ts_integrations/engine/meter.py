@@ -43,7 +43,7 @@ class Meter:
 
     def after_block(self, output: object) -> None:
         # Without a graph nothing samples inside a block, where an MLP holds a dozen times its input.
-        self._observe(output, lambda tensor: 0 if self.trains else 16 * tensor.nbytes)
+        self._observe(output, lambda tensor: 0 if tensor.requires_grad else 16 * tensor.nbytes)
 
     def after_forward(self, output: object) -> None:
         # A loss computed outside the model holds up to three float32 copies of the logits.

@@ -94,7 +94,9 @@ class FabricLifecycle(_Stock):
         for engine in engines:
             wrap(engine.model, optimizer)
         if not engines:
-            alone = self.config.replace(activations="auto", weights="auto", blocks=None, device=None)
+            alone = self.config.replace(
+                activations="auto", weights="auto", blocks=None, device=None, chunked_loss=False
+            )
             wrap(nn.Module(), optimizer, config=alone)
         self._optimizers.add(optimizer)
         return engines

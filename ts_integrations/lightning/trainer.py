@@ -24,6 +24,7 @@ class TrainerLifecycle(_Stock):
 
     config: OffloadConfig
     _namespace: Namespace
+    _logged_steps = 0
     _mapped_keys = ("state_dict", "optimizer_states")
 
     @property
@@ -93,6 +94,36 @@ class TrainerLifecycle(_Stock):
         """As in stock, without then moving the state to the device."""
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             optimizer.load_state_dict(state)
+
+    # Telemetry
+
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        self._log_metrics()
+        super().on_train_batch_start(*args, **kwargs)
+
+    def on_train_end(self) -> None:
+        self._log_metrics()
+        monitor = None if self._engine is None else self._engine.monitor
+        if monitor is not None and self.is_global_zero and (line := monitor.conclude()):
+            logging.getLogger(self._namespace.name).info(line)
+        super().on_train_end()
+
+    def _log_metrics(self) -> None:
+        """For the step that has just ended, if Lightning logged that one, and under the same number."""
+        if self.lightning_module is None or self._engine is None or self._engine.monitor is None:
+            return
+        trainer: Any = self.lightning_module.trainer
+        steps, every = trainer.fit_loop.epoch_loop._batches_that_stepped, trainer.log_every_n_steps
+        if every and steps % every == 0 and steps > self._logged_steps and trainer.loggers:
+            self._logged_steps = steps
+            self._engine.monitor.report_to(
+                lambda metrics: [logger.log_metrics(metrics, step=steps - 1) for logger in trainer.loggers]
+            )
+
+    def on_train_start(self) -> None:
+        assert self.lightning_module is not None
+        self._logged_steps = self.lightning_module.trainer.fit_loop.epoch_loop._batches_that_stepped
+        super().on_train_start()
 
     # Steps
 

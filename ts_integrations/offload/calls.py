@@ -68,6 +68,19 @@ class BlockCalls:
             yield observe
 
 
+def around_calls(
+    module: nn.Module, scope: Callable[[Any], Scope], *, in_compiled_code: bool = False
+) -> BlockCalls:
+    """Until the result is removed, run each call of one module in `scope`, which gets ``(args, kwargs)``."""
+    return BlockCalls(
+        module,
+        [module],
+        lambda _: contextlib.nullcontext(),
+        lambda _, inputs: scope(inputs),
+        in_compiled_code,
+    )
+
+
 class _Call:
     """Takes the place of one module's ``_call_impl``. Copies and pickles of the module get the stock one."""
 
@@ -81,11 +94,16 @@ class _Call:
         vars(module)[self._name] = self
 
     def remove(self) -> None:
-        self._owner = None  # Another wrapper may have been put around this one.
-        if vars(self._module).get(self._name) is self:
+        self._owner = None  # Another package's wrapper may have been put around this one.
+        outer = vars(self._module).get(self._name)
+        if outer is self:
             del vars(self._module)[self._name]
             if self._was_own:
                 vars(self._module)[self._name] = self._inner
+        while isinstance(outer, _Call):
+            if outer._inner is self:
+                outer._inner, outer._was_own = self._inner, self._was_own
+            outer = outer._inner
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._owner is None:

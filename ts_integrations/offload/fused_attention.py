@@ -5,12 +5,13 @@ hooks. The other path rounds differently, and does not zero the padded positions
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 from torch import nn
 
 from ts_integrations.offload import pending
-from ts_integrations.offload.calls import BlockCalls
+from ts_integrations.offload.calls import BlockCalls, around_calls
 
 _KINDS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
@@ -18,14 +19,14 @@ _KINDS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttenti
 def settle_before_inference(model: nn.Module) -> list[BlockCalls]:
     """Remove each of these to undo it."""
     return [
-        BlockCalls(module, [module], _settled, lambda *_: contextlib.nullcontext(), in_compiled_code=False)
+        around_calls(module, functools.partial(_settled, module))
         for module in model.modules()
         if isinstance(module, _KINDS)
     ]
 
 
 @contextlib.contextmanager
-def _settled(module: nn.Module) -> Iterator[None]:
+def _settled(module: nn.Module, inputs: object) -> Iterator[None]:
     if not module.training:
         for param in module.parameters():
             pending.settle(param)

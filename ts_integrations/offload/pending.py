@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from ts_integrations.offload import access
 from ts_integrations.runtime.fence import Fence
+from ts_integrations.runtime.stalls import Cause, stalled
 
 _ATTRIBUTE = "_trainstream_pending"
 _reads = itertools.count()
@@ -32,13 +33,14 @@ class PendingUpdate:
         self.was_awaited = False
 
     def wait(self) -> None:
-        fence = self.future.result()
-        if fence is not None and self._stream is not None:
-            # Later readers are not seen, and rely on the stream that called step(), as they do in stock.
-            fence.order(self._stream)
-            current = torch.cuda.current_stream(self._stream.device)
-            if current != self._stream:
-                fence.order(current)
+        with stalled(Cause.UPDATE):
+            fence = self.future.result()
+            if fence is not None and self._stream is not None:
+                # Later readers are not seen, and rely on the stream that called step(), as they do in stock.
+                fence.order(self._stream)
+                current = torch.cuda.current_stream(self._stream.device)
+                if current != self._stream:
+                    fence.order(current)
         self.was_awaited = True
 
     def read(self) -> None:

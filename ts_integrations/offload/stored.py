@@ -23,6 +23,7 @@ from ts_integrations.runtime.native import (
     bytes_of,
     convert,
 )
+from ts_integrations.runtime.stalls import Cause, result_of, stalled
 
 _CPU = torch.device("cpu")
 _WORTH_PAGING_OUT = 1 << 16
@@ -56,7 +57,7 @@ class StoredValue:
     def check(self) -> None:
         """Wait for the last job, and raise if that has left the value undefined."""
         if self.last_use is not None:
-            self.last_use.result()
+            result_of(self.last_use, Cause.DISK)
 
     def fetch(self, *, writable: bool = True) -> torch.Tensor:
         self.check()
@@ -100,7 +101,8 @@ class StoredValue:
     def settle(self) -> None:
         """Wait until it may be overwritten."""
         if self.last_use is not None:
-            concurrent.futures.wait([self.last_use])
+            with stalled(Cause.DISK):
+                concurrent.futures.wait([self.last_use])
             self.last_use = None
 
     def _read(self, target: torch.Tensor, offset: int) -> None:

@@ -1,1 +1,1 @@
-"""Decides what stays on the device. Nothing here touches one."""
+"""Works out what fits where, and how long a step takes."""

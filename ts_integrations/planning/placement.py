@@ -7,6 +7,9 @@ from collections.abc import Sequence
 
 from ts_integrations.config import OffloadConfig
 
+USABLE = 0.9
+"""The share of a device that is planned for. The rest is for fragmentation and for workspaces."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Demand:
@@ -63,6 +66,14 @@ def place(demand: Demand, config: OffloadConfig, budget: int, resident_now: int,
         held_gradients=grant(demand.accumulated_gradients if config.gradients == "auto" else 0),
         kept_activations=grant(spare if config.activations == "auto" else 0),
     )
+
+
+def safe_placement(config: OffloadConfig, block_weights: Sequence[int], budget: int) -> Placement:
+    """For a step whose needs are unknown: all that may leave does."""
+    # Weights that are small beside the device are not worth a round trip for the sake of one step.
+    if config.weights == "auto" and config.device_memory is None and 4 * sum(block_weights) <= budget:
+        return Placement(resident_blocks=len(block_weights))
+    return Placement(resident_blocks=fewest_resident(config, len(block_weights)))
 
 
 def fewest_resident(config: OffloadConfig, blocks: int) -> int:

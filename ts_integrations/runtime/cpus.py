@@ -6,11 +6,8 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
 
-_PROC = Path("/proc")
-_CGROUP = Path("/sys/fs/cgroup")
+from ts_integrations.runtime import cgroups
 
 # The launchers nearest to this process come first: torchrun under srun starts more ranks than SLURM knows.
 _RANK_COUNT_VARIABLES = (
@@ -73,8 +70,10 @@ def _affinity(pid: int) -> int | None:
 
 def _cpuset_size() -> int | None:
     sizes = []
-    for folder in _cgroup_folders("cpuset"):
-        listing = _read(folder / "cpuset.cpus.effective") or _read(folder / "cpuset.effective_cpus")
+    for folder in cgroups.folders("cpuset"):
+        listing = cgroups.read(folder / "cpuset.cpus.effective") or cgroups.read(
+            folder / "cpuset.effective_cpus"
+        )
         if spans := re.findall(r"(\d+)(?:-(\d+))?", listing):
             sizes.append(sum(int(last or first) - int(first) + 1 for first, last in spans))
     return min(sizes, default=None)
@@ -83,32 +82,15 @@ def _cpuset_size() -> int | None:
 def _cgroup_quota() -> float | None:
     """The tightest limit, in CPUs, on this process's cgroup and those above it."""
     limits = []
-    for folder in _cgroup_folders("cpu"):
-        fields = _read(folder / "cpu.max").split() or [
-            _read(folder / "cpu.cfs_quota_us"),
-            _read(folder / "cpu.cfs_period_us"),
+    for folder in cgroups.folders("cpu"):
+        fields = cgroups.read(folder / "cpu.max").split() or [
+            cgroups.read(folder / "cpu.cfs_quota_us"),
+            cgroups.read(folder / "cpu.cfs_period_us"),
         ]
         quota, period = _natural(fields[0]), _natural(fields[-1])
         if quota and period:
             limits.append(quota / period)
     return min(limits, default=None)
-
-
-def _cgroup_folders(controller: str) -> Iterator[Path]:
-    # A container may see its own cgroup at the root, under a path that only exists on the host.
-    yield from (_CGROUP, _CGROUP / controller)
-    for line in _read(_PROC / "self" / "cgroup").splitlines():
-        controllers, _, path = line.partition(":")[2].partition(":")
-        if controllers == "" or controller in controllers.split(","):
-            group = PurePosixPath(path.lstrip("/"))
-            yield from (_CGROUP / controllers / level for level in (group, *group.parents))
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
 
 
 def _natural(text: str | None) -> int | None:

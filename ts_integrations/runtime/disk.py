@@ -19,6 +19,8 @@ import torch
 from ts_integrations.config import format_bytes
 from ts_integrations.errors import DiskError, TrainStreamWarning
 from ts_integrations.runtime import host_memory, system, traffic
+from ts_integrations.runtime.labels import label
+from ts_integrations.runtime.stalls import Cause, stalled
 from ts_integrations.runtime.system import DIRECT_ALIGNMENT
 from ts_integrations.runtime.traffic import Purpose
 
@@ -179,12 +181,14 @@ class Extent:
         self.file, self._offset, self.nbytes, self._purpose = file, offset, nbytes, purpose
 
     def read(self, target: torch.Tensor, start: int = 0) -> None:
-        self.file.transfer(self._checked(target, start), self._offset + start, writes=False)
+        with label("disk read", self._purpose), stalled(Cause.DISK):
+            self.file.transfer(self._checked(target, start), self._offset + start, writes=False)
         traffic.count("disk_read_bytes", self._purpose, target.nbytes)
 
     def write(self, source: torch.Tensor, start: int = 0) -> None:
         """What follows `source` in its last page is lost."""
-        self.file.transfer(self._checked(source, start), self._offset + start, writes=True)
+        with label("disk write", self._purpose), stalled(Cause.DISK):
+            self.file.transfer(self._checked(source, start), self._offset + start, writes=True)
         traffic.count("disk_write_bytes", self._purpose, source.nbytes)
 
     def _checked(self, memory: torch.Tensor, start: int) -> torch.Tensor:

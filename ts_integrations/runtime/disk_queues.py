@@ -2,25 +2,27 @@
 
 import collections
 import concurrent.futures
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 
-from ts_integrations.runtime import host_memory
+from ts_integrations.runtime import host_memory, system
 from ts_integrations.runtime.disk import Extent, disk_bytes
 from ts_integrations.runtime.native import Array, Encoding, bytes_as_array, bytes_of
+from ts_integrations.runtime.stalls import Cause, exempt_thread, stalled
 from ts_integrations.runtime.traffic import Purpose
 
 PIECE_STEP = 1 << 16
 """In every encoding, this many elements are a whole number of pages."""
-PIECE_ELEMENTS = 8 * PIECE_STEP
-_THREADS = 4  # Each call blocks, so this is the disk's queue depth.
+PIECE_ELEMENTS = 16 * PIECE_STEP  # A fast disk loses a tenth of its rate on requests of half this size.
+_THREADS = 8  # Each call blocks, so this is the disk's queue depth.
 
 
 def _io_threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_THREADS, thread_name_prefix="trainstream-disk")
+    return ThreadPoolExecutor(_THREADS, "trainstream-disk", exempt_thread)
 
 
 class DiskArray(NamedTuple):
@@ -58,16 +60,23 @@ class DiskRing:
         self._loads: Sequence[Sequence[Span]] = ()
         self._jobs: collections.deque[Future[None]] = collections.deque()
         self._taken = self._returned = 0
+        self.waited = 0.0
+        """Seconds since `begin` for which the borrower has waited."""
 
     def begin(self, loads: Sequence[Sequence[Span]]) -> None:
         """Start reading ahead. Each load fits a slot, and they are taken and given back in this order."""
-        self._loads, self._taken, self._returned = loads, 0, 0
+        self._loads, self._taken, self._returned, self.waited = loads, 0, 0, 0.0
         for index in range(min(self.SLOTS, len(loads))):
             self._jobs.append(self._threads.submit(self._move, index, writes=False))
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether `take` would return at once."""
+        return self._jobs[0].done()
+
     def take(self) -> list[Array]:
         """The next load's spans in memory."""
-        self._jobs.popleft().result()
+        self._finish_oldest()
         self._taken += 1
         return [
             bytes_as_array(memory, span.array.encoding, span.stop - span.start, span.start)
@@ -82,8 +91,13 @@ class DiskRing:
     def end(self) -> None:
         """Wait for the last writes."""
         while self._jobs:
-            self._jobs.popleft().result()
+            self._finish_oldest()
         self._loads = ()
+
+    def _finish_oldest(self) -> None:
+        start = time.perf_counter()
+        self._jobs.popleft().result()
+        self.waited += time.perf_counter() - start
 
     def _turn_over(self, index: int) -> None:
         self._move(index, writes=True)
@@ -107,19 +121,25 @@ class Outbox:
     """Writes whole tensors in the background, and holds up the caller when the disk falls behind."""
 
     LIMIT_BYTES = 16 << 20
+    _TRIM_BYTES = 64 << 20
 
     def __init__(self) -> None:
         self._threads = _io_threads()
         self._writes: collections.deque[tuple[Future[None], int]] = collections.deque()
-        self._nbytes = 0
+        self._nbytes = self._untrimmed = 0
 
     def write(self, extent: Extent, source: torch.Tensor) -> Future[None]:
         """`source` must not change meanwhile. A failure is raised to whoever asks the future."""
         while self._writes and self._nbytes + source.nbytes > self.LIMIT_BYTES:
-            concurrent.futures.wait([self._writes[0][0]])
+            with stalled(Cause.DISK):
+                concurrent.futures.wait([self._writes[0][0]])
             self._nbytes -= self._writes.popleft()[1]
         self._writes.append((self._threads.submit(extent.write, source), source.nbytes))
         self._nbytes += source.nbytes
+        self._untrimmed += source.nbytes
+        if self._untrimmed > self._TRIM_BYTES:  # Or the heap would keep much of what has been written.
+            self._untrimmed = 0
+            system.trim_heap()
         return self._writes[-1][0]
 
     def read_back(self, extent: Extent, nbytes: int, written: Future[None]) -> Future[torch.Tensor]:

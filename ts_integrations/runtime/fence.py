@@ -2,6 +2,8 @@
 
 import torch
 
+from ts_integrations.runtime.stalls import Cause, stalled
+
 
 class Fence:
     """Fires when the work that was queued on `stream` before it has finished."""
@@ -20,4 +22,5 @@ class Fence:
 
     def wait(self) -> None:
         """Block this thread until the fence has fired."""
-        self._event.synchronize()
+        with stalled(Cause.COPIES):
+            self._event.synchronize()

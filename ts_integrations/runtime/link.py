@@ -10,6 +10,8 @@ import torch
 
 from ts_integrations.runtime import traffic
 from ts_integrations.runtime.fence import Fence
+from ts_integrations.runtime.labels import label
+from ts_integrations.runtime.stalls import Cause, stalled
 from ts_integrations.runtime.traffic import Direction, Purpose
 
 
@@ -36,7 +38,8 @@ class Arrival:
             self.fence.order(stream)
             self._tensor.record_stream(stream)
         elif not self._ordered:
-            self.fence.order(stream)
+            with stalled(Cause.COPIES):
+                self.fence.order(stream)
             self._ordered = True
         return self._tensor
 
@@ -120,7 +123,7 @@ class Link:
         for fence in after:
             if fence is not None:
                 fence.order(stream)
-        with torch.cuda.stream(stream):
+        with label(direction.removesuffix("_bytes"), purpose), torch.cuda.stream(stream):
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
         traffic.count(direction, purpose, sum(source.nbytes for _, source in pairs))

@@ -10,6 +10,7 @@ import torch
 from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.fence import Fence
 from ts_integrations.runtime.link import Link
+from ts_integrations.runtime.stalls import Cause, stalled
 from ts_integrations.runtime.traffic import Purpose
 
 
@@ -42,17 +43,21 @@ class Departures:
             self._release_oldest()
 
     def drain(self) -> None:
-        while self._queue:
-            self._release_oldest()
+        if self._queue:
+            with stalled(Cause.COPIES):
+                while self._queue:
+                    self._release_oldest()
 
     def _release_oldest(self) -> None:
         source, fence, owner = self._queue.popleft()
-        fence.order(owner)  # The next tensor in this block must not overwrite what is being copied.
+        with stalled(Cause.COPIES):
+            fence.order(owner)  # The next tensor in this block must not overwrite what is being copied.
         self.nbytes -= source.nbytes
 
     def __del__(self) -> None:
-        if not self._is_exiting():
-            self.drain()
+        while self._queue and not self._is_exiting():
+            departure = self._queue.popleft()
+            departure.fence.order(departure.owner)
 
 
 class Lease(NamedTuple):
@@ -76,8 +81,9 @@ class StagingRing:
         """At most a slot's worth. Blocks while the next slot is still in use."""
         if self._used + nbytes > len(self._slots[0].buffer):
             following = self._slots[1]
-            for wait in following.waits:
-                wait()
+            with stalled(Cause.COPIES):
+                for wait in following.waits:
+                    wait()
             following.waits.clear()
             self._slots.rotate(-1)
             self._used = 0

@@ -17,11 +17,18 @@ Direction = Literal["upload_bytes", "download_bytes", "disk_read_bytes", "disk_w
 
 _lock = threading.Lock()
 _moved = {direction: dict.fromkeys(Purpose, 0) for direction in get_args(Direction)}
+_totals = dict.fromkeys(get_args(Direction), 0)
 
 
 def count(direction: Direction, purpose: Purpose, nbytes: int) -> None:
     with _lock:
         _moved[direction][purpose] += nbytes
+        _totals[direction] += nbytes
+
+
+def totals() -> dict[str, int]:
+    """By direction, whoever has reset `transfer_stats`."""
+    return dict(_totals)
 
 
 def transfer_stats(*, reset: bool = False) -> dict[str, dict[str, int]]:

@@ -11,6 +11,7 @@ import torch
 from ts_integrations.errors import DiskError, TrainStreamError
 from ts_integrations.runtime.cpus import default_threads
 from ts_integrations.runtime.native import HostPool, choose_instruction_set
+from ts_integrations.runtime.stalls import exempt_thread
 
 T = TypeVar("T")
 
@@ -24,7 +25,7 @@ class Worker:
     def __init__(self, threads: int | None) -> None:
         self.threads = threads or default_threads()
         self._instruction_set = choose_instruction_set(None)  # A bad one is refused now, not in mid-step.
-        self._executor = ThreadPoolExecutor(1, thread_name_prefix="trainstream")
+        self._executor = ThreadPoolExecutor(1, "trainstream-update", exempt_thread)
         self._failure: BaseException | None = None
         self._process: int | None = None
 

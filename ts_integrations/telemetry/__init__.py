@@ -1,1 +1,1 @@
-"""Tells users what lives where."""
+"""Tells users what lives where, and where the time goes."""

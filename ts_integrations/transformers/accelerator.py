@@ -56,7 +56,7 @@ class OffloadingAccelerator(Accelerator):  # type: ignore[misc]
         wrapped = None if engine is None else engine.config
         config = self._request.config(wrapped)
         if not trains:  # The request names the layers of the model that trains.
-            config = config.replace(blocks=None if wrapped is None else wrapped.blocks)
+            config = config.replace(blocks=None if wrapped is None else wrapped.blocks, chunked_loss=False)
         wrap(model, config=config, device=self.device)
         self._offloaded.add(model)
         if trains:

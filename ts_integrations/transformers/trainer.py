@@ -1,6 +1,7 @@
 """The patches on Trainer. Each calls straight through unless the user has asked for trainstream."""
 
 import functools
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,17 +11,20 @@ from torch import nn
 
 from ts_integrations import OffloadAdamW, seams
 from ts_integrations.config import OffloadConfig
+from ts_integrations.engine import find_engine
 from ts_integrations.transformers import refusals
 from ts_integrations.transformers.optimizer_name import NAME
 from ts_integrations.transformers.request import requested, switches_in_call
 
 if TYPE_CHECKING:
+    from ts_integrations.telemetry.monitor import Monitor
     from ts_integrations.transformers.accelerator import OffloadingAccelerator
 
 SEAMS = {
     "__init__": ["args", "callbacks"],
     "_move_model_to_device": ["model", "device"],
     "train": [],
+    "log": ["logs"],
     "get_optimizer_cls_and_kwargs": ["args", "model"],
     "_load_optimizer_and_scheduler": ["checkpoint"],
 }
@@ -36,6 +40,7 @@ def patch(trainer_class: Any) -> None:
     if _moved:
         return  # The constructor says so to whoever asks for trainstream.
     trainer_class.train = _around(trainer_class.train, _train)
+    trainer_class.log = _around(trainer_class.log, _log)
     trainer_class._move_model_to_device = _around(trainer_class._move_model_to_device, _move_model)
     trainer_class._load_optimizer_and_scheduler = _around(
         trainer_class._load_optimizer_and_scheduler, _resume
@@ -74,7 +79,22 @@ def _train(stock: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         accelerator = _accelerator(trainer)
         if trainer.model_init is None:  # Otherwise a new model is about to be placed.
             accelerator.place(trainer.model)
-    return stock(trainer, *args, **kwargs)
+    output = stock(trainer, *args, **kwargs)
+    if (monitor := _monitor(trainer)) and trainer.is_world_process_zero() and (line := monitor.conclude()):
+        sys.stderr.write(line + "\n")
+    return output
+
+
+def _log(stock: Method, trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+    """A callback would come too late: the reporting callbacks and the history get the logs before it."""
+    if "loss" in logs and (monitor := _monitor(trainer)):
+        logs.update(monitor.metrics())
+    stock(trainer, logs, *args, **kwargs)
+
+
+def _monitor(trainer: Any) -> "Monitor | None":
+    engine = find_engine(trainer.model) if _REQUEST in vars(trainer) else None
+    return None if engine is None else engine.monitor
 
 
 def _move_model(stock: Method, trainer: Any, model: nn.Module, device: torch.device) -> None:

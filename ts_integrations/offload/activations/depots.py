@@ -1,6 +1,7 @@
 """Where saved tensors wait for backward: pinned RAM for a GPU, and disk for the CPU."""
 
 import concurrent.futures
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
@@ -13,6 +14,7 @@ from ts_integrations.runtime.disk import SpillFile
 from ts_integrations.runtime.disk_queues import Outbox
 from ts_integrations.runtime.link import Copy, Link
 from ts_integrations.runtime.queues import Departures
+from ts_integrations.runtime.stalls import Cause, result_of, stalled
 from ts_integrations.runtime.traffic import Purpose
 
 Claim = Callable[[], torch.Tensor]
@@ -95,11 +97,12 @@ class DiskDepot:
         outbox, nbytes = self._outbox, len(source)
         extent = self._file.allocate(nbytes, Purpose.ACTIVATIONS)
         self._writes.append(written := outbox.write(extent, source))
-        return lambda: outbox.read_back(extent, nbytes, written).result
+        return lambda: functools.partial(result_of, outbox.read_back(extent, nbytes, written), Cause.DISK)
 
     def drain(self) -> None:
         writes, self._writes = self._writes, []
-        concurrent.futures.wait(writes)
+        with stalled(Cause.DISK):
+            concurrent.futures.wait(writes)
         for write in writes:
             write.result()
 

@@ -11,6 +11,11 @@ from ts_integrations.runtime.link import Link
 from ts_integrations.runtime.traffic import Purpose
 
 
+def next_slab_bytes(pool_bytes: int) -> int:
+    """Growing by a 32nd keeps both the waste and the number of slabs small."""
+    return host_memory.round_up(max(pool_bytes // 32, 1), 2 << 20)
+
+
 class Slab:
     def __init__(self, nbytes: int, link: Link) -> None:
         self.memory = host_memory.allocate(nbytes, torch.uint8, Purpose.ACTIVATIONS, link)
@@ -58,8 +63,8 @@ class SlabPool:
         slab = self._filling
         if slab is None or not slab.tenants or slab.used >= len(slab.memory):
             slab = next((slab for slab in self._slabs if not slab.tenants), None)
-            if slab is None:  # Growing by a 32nd keeps both the waste and the number of slabs small.
-                slab = Slab(host_memory.round_up(max(self.nbytes // 32, 1), 2 << 20), self._link)
+            if slab is None:
+                slab = Slab(next_slab_bytes(self.nbytes), self._link)
                 self._slabs.append(slab)
             self._filling, slab.used = slab, 0
         return slab

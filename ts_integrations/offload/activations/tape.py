@@ -11,9 +11,9 @@ from torch import nn
 from ts_integrations.offload import saved_tensors
 from ts_integrations.offload.activations.depots import Depot
 from ts_integrations.offload.activations.stash import Stash, span_of
-from ts_integrations.offload.layout import Geometry, storage_key
+from ts_integrations.offload.layout import Geometry
 
-_MIN_BYTES = 1024  # Smaller tensors cost more in launches than they free.
+MIN_BYTES = 1024  # Smaller tensors cost more in launches than they free.
 _IDLE_PASSES = 200  # Pinning is slow, so unused host memory is given back only after this many passes.
 
 
@@ -48,7 +48,8 @@ class Tape:
         self._kept: dict[weakref.ref[Stash], int] = {}  # Oldest first.
         self.kept_bytes = self.peak_bytes = 0
         self._recalled: weakref.WeakSet[Stash] = weakref.WeakSet()
-        self._weights: set[int] = set()
+        # Weak, since weights may be placed anew during a pass, and activations then get their addresses.
+        self._weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._last_sending_visit = self._backward_visit = -1
         self._idle_passes = 0
         with torch.inference_mode(False):
@@ -69,7 +70,7 @@ class Tape:
             self.depot.trim()
         with torch._C.DisableTorchFunctionSubclass():  # Looking at a storage is no read of the weight.
             tensors = itertools.chain(module.parameters(), module.buffers())
-            self._weights = {storage_key(tensor) for tensor in tensors if tensor.layout == torch.strided}
+            self._weights = weakref.WeakSet(t.untyped_storage() for t in tensors if t.layout == torch.strided)
         with saved_tensors.intercept(self._save, beside_foreign_hooks=False):
             yield
 
@@ -128,8 +129,8 @@ class Tape:
             and saved_tensors.is_plain(tensor)
             and tensor.numel() > 0
             and not isinstance(tensor._base, nn.Parameter)
-            and storage_key(tensor) not in self._weights
-            and tensor.untyped_storage().nbytes() >= _MIN_BYTES
+            and tensor.untyped_storage() not in self._weights
+            and tensor.untyped_storage().nbytes() >= MIN_BYTES
         )
 
     def _stash_for(self, tensor: torch.Tensor) -> Stash:

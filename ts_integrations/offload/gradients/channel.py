@@ -12,6 +12,7 @@ from ts_integrations.runtime.link import Link
 from ts_integrations.runtime.native import as_array
 from ts_integrations.runtime.queues import Departures, StagingRing
 from ts_integrations.runtime.readback import Readback, Readbacks
+from ts_integrations.runtime.stalls import Cause, result_of
 from ts_integrations.runtime.traffic import Purpose
 from ts_integrations.runtime.worker import Worker
 
@@ -30,7 +31,7 @@ class Buffer:
 
     def finish_job(self) -> None:
         if self.job is not None:
-            self.job.result()
+            result_of(self.job, Cause.UPDATE)
 
 
 class Channel:

@@ -13,8 +13,10 @@ from ts_integrations.offload.gradients.channel import Buffer, Channel
 from ts_integrations.offload.layout import Layout
 from ts_integrations.runtime.disk_queues import DiskArray
 from ts_integrations.runtime.fence import Fence
+from ts_integrations.runtime.labels import label
 from ts_integrations.runtime.link import Copy
 from ts_integrations.runtime.native import Array, HostPool, Ticket, as_array
+from ts_integrations.runtime.stalls import Cause, result_of
 from ts_integrations.runtime.traffic import Purpose
 
 
@@ -137,7 +139,8 @@ class HostGradient:
     def norm(self) -> float:
         """Blocks until the gradient has arrived. It is finite exactly if every element is."""
         self.send()
-        return math.sqrt(sum(square.result() for square in self._squares)) * abs(self._scale())
+        squares = sum(result_of(square, Cause.COPIES) for square in self._squares)
+        return math.sqrt(squares) * abs(self._scale())
 
     def deliver(self) -> Delivery:
         """For an update, which must then record itself as `buffer.job`."""
@@ -176,7 +179,8 @@ class HostGradient:
 
         def job() -> float:
             total.wait()
-            return start(worker.pool, array, total.scale).wait()
+            with label("sum gradients"):
+                return start(worker.pool, array, total.scale).wait()
 
         future = worker.submit(job, self.device)
         self.buffer.job = future  # type: ignore[assignment]

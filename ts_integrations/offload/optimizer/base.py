@@ -16,8 +16,9 @@ from ts_integrations.offload.optimizer.core import Core
 from ts_integrations.offload.optimizer.kinds import is_adam
 from ts_integrations.offload.optimizer.native import NativeCore
 from ts_integrations.offload.optimizer.paged import PagedCore
+from ts_integrations.runtime.stalls import Cause, stalled
 
-_MODEL_OPTIONS = ("activations", "weights", "device", "device_memory", "blocks")
+_MODEL_OPTIONS = ("activations", "weights", "device", "device_memory", "blocks", "chunked_loss")
 
 
 class OffloadedOptimizer(Optimizer):
@@ -118,5 +119,5 @@ def _update(optimizer: OffloadedOptimizer) -> None:
             "Call ts.wrap(model, optimizer) before training."
         )
     core.follow(optimizer.param_groups)
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), stalled(Cause.UPDATE):
         core.update(optimizer)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from ts_integrations.config import OffloadConfig
 from ts_integrations.offload.gradients import Delivery
 from ts_integrations.offload.optimizer.slot import Slot
 from ts_integrations.runtime.disk_queues import PIECE_ELEMENTS, PIECE_STEP, DiskArray, DiskRing, Span
@@ -14,7 +15,7 @@ from ts_integrations.runtime.fence import Fence
 from ts_integrations.runtime.host_memory import round_up
 from ts_integrations.runtime.link import Copy
 from ts_integrations.runtime.native import Array, Ticket
-from ts_integrations.runtime.queues import Lease
+from ts_integrations.runtime.queues import Lease, bucket_bytes
 
 
 class Hyperparameters(NamedTuple):
@@ -75,6 +76,12 @@ class Bucket:
     tickets: list[Ticket] = dataclasses.field(default_factory=list)
     uploads: list[Copy] = dataclasses.field(default_factory=list)
     lease: Lease | None = None
+
+
+def update_bucket_bytes(config: OffloadConfig, trained_bytes: int) -> int:
+    if config.offload_dir is not None and config.host_memory is None:
+        return 4 * PIECE_ELEMENTS  # The disk's ring takes no more at once, whatever the model's size.
+    return bucket_bytes(trained_bytes)
 
 
 def fill_buckets(tasks: Sequence[Task], limit: int) -> list[Bucket]:

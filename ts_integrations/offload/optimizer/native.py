@@ -14,7 +14,7 @@ from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import ConfigError, UnsupportedError
 from ts_integrations.offload import support
 from ts_integrations.offload.gradients import Delivery, spilled_gradient
-from ts_integrations.offload.optimizer.buckets import Hyperparameters, Task, fill_buckets
+from ts_integrations.offload.optimizer.buckets import Hyperparameters, Task, fill_buckets, update_bucket_bytes
 from ts_integrations.offload.optimizer.core import Core, Entry, Group
 from ts_integrations.offload.optimizer.edits import EditCheck, new_fingerprint
 from ts_integrations.offload.optimizer.overlap import Overlap
@@ -23,10 +23,11 @@ from ts_integrations.offload.optimizer.state import HostState, check_entry
 from ts_integrations.offload.optimizer.update import DeviceSide, Update
 from ts_integrations.offload.standin import StandIn
 from ts_integrations.offload.weights import home_of
-from ts_integrations.runtime.disk_queues import PIECE_ELEMENTS, DiskRing
+from ts_integrations.runtime.disk_queues import DiskRing
 from ts_integrations.runtime.link import Link
 from ts_integrations.runtime.native import as_array
-from ts_integrations.runtime.queues import StagingRing, bucket_bytes
+from ts_integrations.runtime.queues import StagingRing
+from ts_integrations.runtime.stalls import Cause, result_of
 
 
 class NativeCore(Core):
@@ -67,7 +68,7 @@ class NativeCore(Core):
     def synchronize(self) -> None:
         self.gradients.worker.check()
         if self._job is not None:
-            self._job.result()
+            result_of(self._job, Cause.UPDATE)
             self._job = None
         self._overlap.wait()
 
@@ -89,7 +90,9 @@ class NativeCore(Core):
         self.gradients.note_step()
         if not slots:
             return
-        self._bucket_bytes = self._bucket_bytes or self._choose_bucket_bytes()
+        self._bucket_bytes = self._bucket_bytes or update_bucket_bytes(
+            self.config, sum(self.gradients.trainable_bytes)
+        )
         for slot in slots:
             _locate(slot, link)
         deferrable = self._overlap.deferrable(slots)
@@ -121,11 +124,6 @@ class NativeCore(Core):
     @functools.cached_property
     def _ring(self) -> DiskRing:
         return DiskRing()
-
-    def _choose_bucket_bytes(self) -> int:
-        if self.config.offload_dir is not None and self.config.host_memory is None:
-            return 4 * PIECE_ELEMENTS  # The disk's ring takes no more at once, whatever the model's size.
-        return bucket_bytes(sum(self.gradients.trainable_bytes))
 
     def _device_side(self, tasks: Sequence[Task], link: Link) -> DeviceSide:
         checked, weights, expected = [], [], []

@@ -39,9 +39,9 @@ _MOMENT_COLUMNS = {
 }
 
 
-def columns_of(param: torch.Tensor, state_dtype: str) -> dict[str, Column]:
+def columns_of(dtype: torch.dtype, state_dtype: str) -> dict[str, Column]:
     columns = dict(zip(MOMENTS, _MOMENT_COLUMNS[state_dtype], strict=True))
-    return columns if param.dtype == torch.float32 else {**columns, MASTER: _FLOAT32}
+    return columns if dtype == torch.float32 else {**columns, MASTER: _FLOAT32}
 
 
 class Slot:
@@ -55,7 +55,7 @@ class Slot:
         self._count = array.array("f", [float(entry.get("step", 0))])
         values = {
             key: _filled(self.layout, column, next(places), entry.get(key))
-            for key, column in columns_of(param, state_dtype).items()
+            for key, column in columns_of(param.dtype, state_dtype).items()
         }
         self.is_on_disk = isinstance(values["exp_avg"].place, Extent)
         self._host_bytes = 0 if self.is_on_disk else sum(value.place.nbytes for value in values.values())

@@ -69,7 +69,7 @@ class HostState:
         return Need(sum(sizes) + has_mirror * param.nbytes, sum(disk_bytes(max(size, 1)) for size in sizes))
 
     def _sizes(self, param: torch.Tensor) -> list[int]:
-        return [c.nbytes(param.numel()) for c in columns_of(param, self._config.state_dtype).values()]
+        return [c.nbytes(param.numel()) for c in columns_of(param.dtype, self._config.state_dtype).values()]
 
     def _allocate(self, params: Sequence[torch.Tensor]) -> None:
         on_disk = self._tiers.divide(list(map(self._need, params)), self._claimed_bytes())

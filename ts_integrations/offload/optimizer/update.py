@@ -1,6 +1,7 @@
 """The background job that updates buckets on the host and uploads their weights."""
 
 import collections
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -9,8 +10,10 @@ import torch
 
 from ts_integrations.offload.optimizer.buckets import Bucket, Hyperparameters, Task
 from ts_integrations.offload.optimizer.edits import EditCheck, write_fingerprint
+from ts_integrations.runtime import stalls
 from ts_integrations.runtime.disk_queues import DiskArray, DiskRing
 from ts_integrations.runtime.fence import Fence
+from ts_integrations.runtime.labels import label
 from ts_integrations.runtime.link import Copy, Link
 from ts_integrations.runtime.native import AdamItem, AdamRule, Array, HostPool, as_array
 from ts_integrations.runtime.queues import StagingRing
@@ -43,9 +46,15 @@ class Update:
         if self._ring is not None:
             self._ring.begin([bucket.spans for bucket in self._buckets if bucket.spans])
         self._find_edits()
+        start = time.perf_counter()
+        self._run_buckets(pool)
+        stalls.note_update(time.perf_counter() - start, 0.0 if self._ring is None else self._ring.waited)
+
+    def _run_buckets(self, pool: HostPool) -> None:
         queued: collections.deque[Bucket] = collections.deque()
         while self._buckets or queued:
-            if self._buckets and len(queued) < _QUEUED_BUCKETS:
+            has_room = self._buckets and len(queued) < _QUEUED_BUCKETS
+            if has_room and not (queued and self._awaits_disk()):
                 queued.append(self._buckets.popleft())
                 self._start(queued[-1], pool)
             else:
@@ -59,6 +68,10 @@ class Update:
             for future in self._futures:
                 if not future.done():
                     future.set_exception(error)
+
+    def _awaits_disk(self) -> bool:
+        """Buckets that are finished meanwhile give the disk more to do."""
+        return self._ring is not None and bool(self._buckets[0].spans) and not self._ring.is_ready
 
     def _find_edits(self) -> None:
         if self._device is None:
@@ -115,8 +128,9 @@ class Update:
         return [as_array(copy.host) for copy in bucket.uploads]
 
     def _finish(self, bucket: Bucket) -> None:
-        for ticket in bucket.tickets:
-            ticket.wait()
+        with label("update"):
+            for ticket in bucket.tickets:
+                ticket.wait()
         if self._ring is not None and bucket.spans:
             self._ring.give_back()
         fence = self._upload(bucket) if bucket.uploads else None

@@ -2,6 +2,6 @@
 
 from ts_integrations.offload.weights.home import WeightHome
 from ts_integrations.offload.weights.parameter import home_of, layout_of
-from ts_integrations.offload.weights.streamer import WeightStreamer
+from ts_integrations.offload.weights.streamer import WeightStreamer, movable_weights
 
-__all__ = ["WeightHome", "WeightStreamer", "home_of", "layout_of"]
+__all__ = ["WeightHome", "WeightStreamer", "home_of", "layout_of", "movable_weights"]

@@ -23,7 +23,7 @@ class WeightStreamer:
 
     def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> None:
         self._blocks, self.device = blocks, device
-        self._movable = _movable(model, blocks)
+        self._movable = movable_weights(model, blocks)
         self.streamed = {i for i, params in enumerate(self._movable) if any(map(home_of, params))}
         self.block_bytes = [sum(param.nbytes for param in params) for params in self._movable]
         """What each block would take off the device."""
@@ -142,7 +142,7 @@ class WeightStreamer:
         return unpack
 
 
-def _movable(model: nn.Module, blocks: Sequence[nn.Module]) -> list[list[nn.Parameter]]:
+def movable_weights(model: nn.Module, blocks: Sequence[nn.Module]) -> list[list[nn.Parameter]]:
     """Each block's own matrices. Biases and norms are too small to be worth a copy each."""
 
     def uses(module: nn.Module) -> collections.Counter[int]:

@@ -1,0 +1,184 @@
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+import ts_integrations as ts
+from ts_integrations.lightning import TrainStreamStrategy
+
+GiB = 1 << 30
+MACHINE = ("--device-memory", "24GiB", "--host-memory", "128GiB")
+
+
+@pytest.fixture
+def ask(run, folder):
+    def ask(*arguments, **changes):
+        code, out, _ = run("plan", folder(**{"num_hidden_layers": 4, **changes}), "--json", *arguments)
+        answer = json.loads(out)
+        assert answer["fits"] is (code == 0)
+        return answer
+
+    return ask
+
+
+def _in_own_process(*arguments):
+    """The exit code, the output and the peak RAM."""
+    # A child's ru_maxrss would start from this process's size.
+    script = (
+        "import sys; from ts_integrations.cli import main; code = main(); "
+        "print(open('/proc/self/status').read(), file=sys.stderr); sys.exit(code)"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", script, "plan", *arguments], capture_output=True, text=True
+    )
+    return result.returncode, result.stdout, int(re.search(r"VmHWM:\s+(\d+)", result.stderr)[1]) << 10
+
+
+def test_7b_fits_24_and_128_gib_and_70b_takes_no_more_ram_to_plan(folder):
+    code, out, small = _in_own_process(folder(), *MACHINE, "--json")
+    assert (code, json.loads(out)["fits"], json.loads(out)["parameters"]) == (0, True, 6_738_415_616)
+    sizes = {
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+    }
+    code, out, large = _in_own_process(folder(**sizes, num_key_value_heads=8), *MACHINE)
+    assert code == 1
+    assert "68.98B bfloat16 parameters" in out
+    assert large < small + (64 << 20) < 2 * GiB
+
+
+def test_7b_is_refused_with_16_gib_of_ram(run, folder):
+    code, out, _ = run("plan", folder(), "--device-memory", "24GiB", "--host-memory", "16GiB")
+    assert code == 1
+    assert re.search(
+        r"does not fit: it needs at least 11\d\.\d GiB of host RAM, and 16.0 GiB is available", out
+    )
+    assert "--lora-rank" in out
+
+
+def test_the_readme_shows_what_the_command_prints(run, folder, tmp_path, monkeypatch):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    command, shown = re.search(r"```console\n\$ trainstream (plan .*?)\n(.*?)```", readme, re.DOTALL).groups()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "100")
+    os.symlink(folder(), shlex.split(command)[1])
+    code, out, _ = run(*shlex.split(command))
+    assert code == 0
+    # Versions of transformers differ a little in what they keep for backward.
+    assert re.sub(r"[^A-Za-z]+|[KMG]iB", "", out) == re.sub(r"[^A-Za-z]+|[KMG]iB", "", shown)
+
+
+def test_each_remedy_makes_the_run_fit(ask, tmp_path):
+    machine = ("--device-memory", "24GiB", "--host-memory", "15GiB")
+    refused = ask(*machine)
+    assert refused["shortfalls"] == [
+        {"tier": "host", "needed_bytes": refused["host_bytes"]["total"], "available_bytes": 15 * GiB}
+    ]
+    assert {"offload_dir", "state_dtype"} <= {name for remedy in refused["remedies"] for name in remedy}
+    for remedy in refused["remedies"]:
+        assert ask(*machine, *(f"--{name}={value}" for name, value in remedy.items()))["fits"]
+
+
+def test_each_way_of_shrinking_a_run_shrinks_its_tier(ask):
+    def sizes(*arguments):
+        answer = ask("--device-memory", "12GiB", "--host-memory", "1TiB", "--seq-len", 8192, *arguments)
+        return answer["host_bytes"] | {"device": answer["device_bytes"]["total"]}
+
+    base = sizes()
+    assert sizes("--gradient-checkpointing")["activations"] < base["activations"] / 10
+    assert sizes("--lora-rank", 8)["state"] < base["state"] / 100
+    assert sizes("--state_dtype", "bf16")["state"] == base["state"] * 2 // 3
+    assert sizes("--gpus", 4)["state"] == 4 * base["state"]
+    everything = ("--activations", "true", "--weights", "true")
+    assert sizes(*everything, "--chunked-loss")["device"] < sizes(*everything)["device"] - GiB
+
+
+def test_a_batch_that_is_too_large_for_the_gpu_is_refused(ask):
+    answer = ask("--device-memory", "24GiB", "--host-memory", "1TiB", "--batch-size", 64)
+    assert [shortfall["tier"] for shortfall in answer["shortfalls"]] == ["device"]
+    assert answer["estimate"] is None
+
+
+def test_the_estimate_names_what_takes_longest(ask):
+    def bottleneck(*arguments):
+        return ask(*MACHINE, *arguments)["estimate"]["bottleneck"]
+
+    assert bottleneck("--seq-len", 128) == "update"
+    assert bottleneck("--accumulation", 64) == "compute"
+    assert bottleneck("--seq-len", 16, "--accumulation", 64, "--weights", "true") == "copies"
+    assert bottleneck("--offload-dir", "/elsewhere", "--host-memory", "8GiB") == "disk"
+
+
+def test_the_lines_to_paste_give_every_front_door_the_planned_options(ask):
+    answer = ask(*MACHINE, "--offload-dir", "/mnt/my disk", "--chunked-loss", "--blocks", "LlamaDecoderLayer")
+    expected, lines = ts.OffloadConfig.parse(answer["options"]), answer["switches"]
+    assert (expected.offload_dir, expected.chunked_loss) == (Path("/mnt/my disk"), True)
+    names = {"Trainer": lambda strategy: strategy, "TrainStreamStrategy": TrainStreamStrategy}
+    assert eval(lines["Lightning"], names).config == expected
+    assert ts.OffloadConfig.parse(shlex.split(lines["transformers"])[-1]) == expected
+    assert ts.OffloadConfig.parse(yaml.safe_load(lines["Accelerate"])["trainstream_config"]) == expected
+
+
+def test_on_the_cpu_everything_is_in_ram_until_it_spills(ask, tmp_path):
+    small = {"hidden_size": 1024, "intermediate_size": 4096, "torch_dtype": "float32"}
+    plain = ask("--device", "cpu", "--seq-len", 16, "--host-memory", "1TiB", **small)
+    assert plain["device_bytes"]["total"] == 0
+    assert plain["host_bytes"]["total"] == pytest.approx(16 * plain["parameters"], rel=0.02)
+    assert plain["estimate"]["rates_are_measured"]
+    spilled = ask(
+        "--device", "cpu", "--seq-len", 16, "--offload-dir", tmp_path, "--gradients", "true", **small
+    )
+    assert spilled["disk_bytes"]["total"] == 12 * plain["parameters"]
+    assert spilled["host_bytes"]["total"] < plain["host_bytes"]["total"] / 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "arguments", "words"),
+    [
+        ({"model_type": "alpaca"}, (), "alpaca"),
+        ({"model_type": "wav2vec2"}, (), "wav2vec2"),
+        ({"hidden_size": "big"}, (), "hidden_size"),
+        ({"hidden_size": -64}, (), "cannot be built"),
+        ({"num_key_value_heads": 5, "num_hidden_layers": 1}, (), "cannot be traced"),
+        ({"num_hidden_layers": 10**9}, (), "num_hidden_layers=1000000000"),
+        ({"vocab_size": 10**30}, (), "cannot be built"),
+        ({"quantization_config": {"quant_method": "awq"}}, (), "quantised"),
+        ({"model_type": "gpt2"}, ("--seq-len", 5000), "at most"),
+        ({}, ("--batch-size", 0), "--batch-size"),
+        ({}, ("--batch-size", 10**20), "beyond any machine"),
+        ({}, ("--seq-len", "long"), "--seq-len"),
+        ({}, ("--device-memory", "lots"), "20GiB"),
+        ({}, ("--wieghts", "true"), "--weights"),
+        ({}, ("--lora-rank", 4, "--lora-targets", "nothing"), "nothing"),
+    ],
+)
+def test_bad_input_gets_one_line(run, folder, changes, arguments, words):
+    code, out, err = run("plan", folder(**changes), *MACHINE, *arguments)
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert words in err
+
+
+@pytest.mark.parametrize("text", [None, "{not json", "[]", "{}"])
+def test_a_folder_without_a_usable_config_gets_one_line(run, tmp_path, text):
+    if text is not None:
+        (tmp_path / "config.json").write_text(text)
+    code, out, err = run("plan", tmp_path, *MACHINE)
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert str(tmp_path) in err
+
+
+def test_the_installed_command_gives_an_unknown_model_one_line():
+    command = [Path(sys.executable).with_name("trainstream"), "plan", "nobody/no-such-model", *MACHINE]
+    result = subprocess.run(
+        command, capture_output=True, text=True, env={**os.environ, "HF_HUB_OFFLINE": "1"}
+    )
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert "nobody/no-such-model is neither a folder nor a Hub model" in result.stderr

@@ -1,0 +1,142 @@
+import copy
+import gc
+
+import peft
+import pytest
+import torch
+import transformers as hf
+
+import ts_integrations as ts
+from tests.harness import loops, models
+from tests.harness.parity import assert_close, assert_parity, assert_same_bits
+from ts_integrations.offload.loss.deferred import DeferredLogits
+
+_SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+_SIZES |= {
+    "num_key_value_heads": 4,
+    "vocab_size": 64,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": 0,
+}
+CONFIGS = {
+    "tied": lambda: hf.LlamaConfig(tie_word_embeddings=True, **_SIZES),
+    "biased": lambda: hf.PhiConfig(**_SIZES),
+    "multiplied": lambda: hf.CohereConfig(logit_scale=3.0, **_SIZES),
+    "divided": lambda: hf.GraniteConfig(logits_scaling=0.25, **_SIZES),
+    "capped": lambda: hf.Gemma2Config(final_logit_softcapping=0.1, head_dim=8, **_SIZES),
+}
+
+
+def outcome(model, tokens, autocast=None, **extras):
+    labels = tokens.clone()
+    labels[0, :3] = -100
+    with torch.autocast(tokens.device.type, autocast, enabled=autocast is not None):
+        output = model(input_ids=tokens, labels=labels, **extras)
+    assert isinstance(output.logits, DeferredLogits) == (ts.engine.find_engine(model) is not None)
+    output.loss.backward()
+    return output.loss, loops.gradients(model)
+
+
+def both(model, tokens, **extras):
+    return outcome(ts.wrap(copy.deepcopy(model), chunked_loss=True), tokens, **extras), outcome(
+        model, tokens, **extras
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_with_50_000_tokens_it_matches_stock_in_a_quarter_of_the_memory(cuda, dtype):
+    def run(chunked):
+        model = models.llama(1, vocabulary=50_000).to(cuda, dtype)
+        if chunked:
+            ts.wrap(model, chunked_loss=True, activations=False, weights=False)
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        result = outcome(model, models.tokens(0, (2, 256), 50_000, cuda))
+        return result, torch.cuda.max_memory_allocated() - before
+
+    ((loss, gradients), peak), ((stock_loss, stock_gradients), stock_peak) = run(True), run(False)
+    assert_close(loss, stock_loss, rtol=1e-6)
+    for name, expected in stock_gradients.items():
+        error = (gradients[name] - expected).float().norm() / expected.float().norm()
+        assert error < (1e-5 if dtype == torch.float32 else 1e-2), name
+    assert 4 * peak <= stock_peak
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("extras", [{}, {"num_items_in_batch": torch.tensor(77)}], ids=["mean", "items"])
+def test_scaled_and_capped_logits_and_num_items_in_batch_are_exact(name, extras):
+    torch.manual_seed(0)
+    model = hf.AutoModelForCausalLM.from_config(CONFIGS[name]())
+    assert_close(*both(model, models.tokens(0, (3, 11)), **extras), atol=1e-6)
+
+
+def test_a_torch_without_the_chunked_op_gives_the_same(monkeypatch):
+    monkeypatch.delattr(torch.nn, "LinearCrossEntropyOptions", raising=False)
+    assert_close(*both(models.llama(), models.tokens(0)), atol=1e-6)
+
+
+@pytest.mark.parametrize("autocast", [torch.bfloat16, torch.float16])
+def test_under_autocast_the_loss_is_stocks(cuda, autocast):
+    ours, stock = both(models.llama().to(cuda), models.tokens(0, device=cuda), autocast=autocast)
+    assert_close(ours[0], stock[0], rtol=1e-6)
+    assert_close(ours[1], stock[1], atol=2e-3, rtol=0.02)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_training_with_everything_offloaded_matches_stock(cuda, lora):
+    def scenario(offload):
+        model = models.llama()
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, init_lora_weights=False)) if lora else model
+        model, optimizer = loops.build(offload, cuda, model=model, chunked_loss=True, **loops.EVERYTHING)
+        norms = loops.train(model, optimizer, accumulate=2)
+        return norms, model, outcome(model, models.tokens(0, device=cuda))[0]
+
+    assert_parity(scenario)
+
+
+def test_a_compiled_model_gets_it_too():
+    stock, tokens = models.llama(), models.tokens(0)
+    model = torch.compile(ts.wrap(models.llama(), chunked_loss=True), backend="aot_eager")
+    try:
+        loss, gradients = outcome(model, tokens)
+    finally:
+        torch.compiler.reset()
+    expected_loss, expected = outcome(stock, tokens)
+    assert_close([loss, *gradients.values()], [expected_loss, *expected.values()], atol=1e-6)
+
+
+def test_logits_that_are_read_are_computed_with_a_warning_unless_they_are_stale():
+    model, optimizer = loops.build(True, "cpu", model=models.llama(), chunked_loss=True)
+    tokens = models.tokens(0)
+    read, unread = (model(tokens, labels=tokens) for _ in range(2))
+    with pytest.warns(ts.TrainStreamWarning, match="argmax"):
+        assert_same_bits(read.logits.argmax(-1), models.llama()(tokens).logits.argmax(-1))
+    read.loss.backward()
+    optimizer.step()
+    with pytest.raises(ts.TrainStreamError, match="weights have changed"):
+        unread.logits.sum()
+
+
+def test_generation_copies_and_an_unwrapped_model_are_stock():
+    model, tokens = ts.wrap(models.llama().eval(), chunked_loss=True), models.tokens(0)
+    assert_same_bits(
+        model.generate(tokens, max_new_tokens=3), models.llama().generate(tokens, max_new_tokens=3)
+    )
+    with pytest.warns(ts.TrainStreamWarning, match="not given labels"):
+        model(tokens)
+    for stock in (copy.deepcopy(model), ts.unwrap(model)):
+        assert type(stock(tokens, labels=tokens).logits) is torch.Tensor
+
+
+def test_what_cannot_be_chunked_is_refused():
+    with pytest.raises(ts.UnsupportedError, match="holds none"):
+        ts.wrap(models.net(), chunked_loss=True)
+    adapted = peft.get_peft_model(models.llama(), peft.LoraConfig(target_modules=["lm_head"]))
+    with pytest.raises(ts.UnsupportedError, match="adapters"):
+        ts.wrap(adapted, chunked_loss=True)
+    model, tokens = ts.wrap(models.llama(), chunked_loss=True), models.tokens(0)
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits - logits.mean())
+    with pytest.raises(ts.UnsupportedError, match="applies mean to its logits"):
+        model(tokens, labels=tokens)

@@ -1,0 +1,98 @@
+"""``trainstream plan``: its arguments, and the machine that it plans for."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from typing import Any
+
+import click
+import torch
+
+from ts_integrations.cli import plan_output
+from ts_integrations.cli.models import Recipe, footprint_of
+from ts_integrations.config import OffloadConfig
+from ts_integrations.errors import ConfigError
+from ts_integrations.planning import planner
+from ts_integrations.planning.footprint import Workload
+from ts_integrations.planning.hardware import Hardware
+from ts_integrations.planning.profile import profile_hardware, survey
+
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32"), torch.float32),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16"), torch.float16),
+}
+_OPTIONS = [field.name for field in dataclasses.fields(OffloadConfig)]
+_HELP = {
+    "device_memory": "Of one GPU, such as 24GiB. By default this machine's, which may be no GPU at all.",
+    "host_memory": "The host's RAM, such as 128GiB. By default, what is free here.",
+}
+_STATE_SHARE = 0.9  # Of the RAM, where state spills. The rest is for the buffers and the process.
+
+
+def _offload_options(command: Callable[..., int]) -> Callable[..., int]:
+    for field in reversed(dataclasses.fields(OffloadConfig)):
+        is_switch = isinstance(field.default, bool)
+        command = click.option(
+            f"--{field.name.replace('_', '-')}",
+            metavar="VALUE",
+            help=_HELP.get(field.name, f"The option {field.name}."),
+            **({"is_flag": False, "flag_value": "true"} if is_switch else {}),  # type: ignore[arg-type]
+        )(command)
+    return command
+
+
+@click.command(context_settings={"token_normalize_func": lambda token: token.replace("_", "-").lower()})
+@click.argument("model")
+@click.option("--batch-size", type=click.IntRange(1), default=1, show_default=True, help="On one GPU.")
+@click.option(
+    "--seq-len", type=click.IntRange(1), help="By default 2048, or the model's limit if that is less."
+)
+@click.option("--accumulation", type=click.IntRange(1, 1 << 20), default=1, help="Batches in a step.")
+@click.option("--gpus", type=click.IntRange(1, 64), default=1, help="DDP ranks on one host.")
+@click.option("--dtype", type=click.Choice(list(_DTYPES)), help="Of the weights. By default, the config's.")
+@click.option("--mixed-precision", type=click.Choice(["no", *list(_DTYPES)[2:]]), help="Autocast.")
+@click.option("--lora-rank", type=click.IntRange(1, 1 << 16), help="Train PEFT's LoRA adapters only.")
+@click.option("--lora-targets", default="all-linear", show_default=True, help="Names, such as q_proj,v_proj.")
+@click.option("--gradient-checkpointing", is_flag=True, help="Recompute each block in backward.")
+@_offload_options
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def plan(as_json: bool, accumulation: int, gpus: int, **given: Any) -> int:
+    """Say whether MODEL will train with AdamW, and where its bytes go.
+
+    MODEL is a Hub id or a folder. Only its config is read, and no GPU is needed. The exit code is 0 if it
+    fits, 1 if it does not, and 2 for bad input.
+    """
+    options = {name: value for name in _OPTIONS if (value := given.pop(name)) is not None}
+    workload = Workload(accumulation, gpus)
+    hardware, config, is_measured = _machine(OffloadConfig(**options), gpus)
+    given |= {name: _DTYPES.get(given[name]) for name in ("dtype", "mixed_precision")}
+    footprint, recipe = footprint_of(Recipe(**given), config)
+    result = planner.plan(footprint, workload, hardware, config)
+    answer = plan_output.Answer(recipe, footprint, workload, hardware, config, result, is_measured)
+    if as_json:
+        click.echo(json.dumps(plan_output.as_json(answer), indent=2))
+    else:
+        plan_output.show(answer)
+    return 0 if result.fits else 1
+
+
+def _machine(config: OffloadConfig, gpus: int) -> tuple[Hardware, OffloadConfig, bool]:
+    """The hardware, the options to train with there, and whether its rates are measured."""
+    wants_cpu = config.device is not None and config.device.type == "cpu"
+    if config.device_memory is None or wants_cpu:
+        hardware = profile_hardware(config.offload_dir, device=config.device)
+        if gpus > 1 and not hardware.has_gpu:
+            raise ConfigError("--gpus needs --device-memory, since this machine's GPU is absent or unused.")
+    else:  # This may be another machine, whose folder is not here.
+        folder = (
+            config.offload_dir if config.offload_dir is not None and config.offload_dir.is_dir() else None
+        )
+        hardware = dataclasses.replace(survey(torch.device("cpu"), folder), device="a GPU")
+        hardware = dataclasses.replace(hardware, device_memory=config.device_memory)
+    is_measured = hardware.device != "a GPU"
+    if (ram := config.host_memory) is not None:
+        hardware = dataclasses.replace(hardware, host_memory=ram)
+        share = max(int(_STATE_SHARE * ram / gpus) >> 20, 1) << 20
+        config = config.replace(host_memory=None if config.offload_dir is None else share)
+    return hardware, config.replace(device=None), is_measured

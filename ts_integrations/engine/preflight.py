@@ -1,0 +1,46 @@
+"""Asks the planner, before anything is allocated, whether a run is hopeless whatever its batches."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ts_integrations.config import OffloadConfig
+from ts_integrations.errors import BudgetError
+from ts_integrations.offload.optimizer.kinds import is_adam
+from ts_integrations.planning.footprint import Footprint, Workload
+from ts_integrations.planning.hardware import Hardware
+from ts_integrations.planning.planner import plan, spell
+from ts_integrations.runtime import device_memory
+from ts_integrations.runtime.ram import available_ram
+
+
+def check_fits(
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    optimizers: Sequence[Optimizer],
+    config: OffloadConfig,
+    device: torch.device,
+    held_bytes: int,
+) -> None:
+    """`held_bytes` of RAM are this run's already. Other optimizers' state is unknown until they step."""
+    groups = (group for each in optimizers if is_adam(type(each)) for group in each.param_groups)
+    footprint = Footprint.of(model, blocks, {id(param) for group in groups for param in group["params"]})
+    # A host_memory that the user has set is trusted: it may count on swap.
+    ram = available_ram() if config.host_memory is None else None
+    hardware = Hardware(
+        device=device.type,
+        device_memory=device_memory.capacity(device) if device.type == "cuda" else None,
+        host_memory=None if ram is None else ram + held_bytes,
+    )
+    result = plan(footprint, Workload(), hardware, config)
+    if result.fits:
+        return
+    ways = [f"with {spell(options)}" for options in result.remedies]
+    advice = f"The model alone fits {', or '.join(ways)}." if ways else "No option makes it fit."
+    raise BudgetError(
+        f"Before any batch, this run {'. It also '.join(map(str, result.shortfalls))}. {advice} "
+        "Otherwise free some memory or train fewer parameters. `trainstream plan` shows what batches add.",
+        -(-result.shortfalls[0].needed >> 20) << 20,
+    )

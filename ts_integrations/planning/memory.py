@@ -1,0 +1,129 @@
+"""The bytes that each tier holds under one placement."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from ts_integrations.config import OffloadConfig
+from ts_integrations.offload.activations.slabs import next_slab_bytes
+from ts_integrations.offload.optimizer.buckets import update_bucket_bytes
+from ts_integrations.offload.optimizer.slot import columns_of
+from ts_integrations.planning.footprint import Footprint, Weight, Workload
+from ts_integrations.planning.placement import Placement, share_of, streamed_blocks, weight_bytes
+from ts_integrations.planning.replay import Outcome, Rules, replay
+from ts_integrations.runtime.disk_queues import DiskRing
+from ts_integrations.runtime.queues import StagingRing, bucket_bytes
+
+Bytes = dict[str, int]
+"""By kind."""
+
+
+class Tiers(NamedTuple):
+    """Of one rank."""
+
+    device: Bytes
+    host: Bytes
+    disk: Bytes
+    sent_activations: int
+    """For each batch."""
+
+
+def with_gpu(footprint: Footprint, workload: Workload, config: OffloadConfig, placement: Placement) -> Tiers:
+    gradient_bytes = sum(footprint.gradient_sizes)
+    piece = bucket_bytes(gradient_bytes)
+    window = 2 * piece + placement.gradient_window
+    rules = Rules(
+        leaving_blocks=share_of(
+            True if config.activations == "auto" else config.activations, footprint.blocks
+        ),
+        kept_activations=placement.kept_activations,
+        activation_window=placement.activation_window,
+        gradient_window=window if config.gradients else math.inf,
+    )
+    outcome = _replayed(footprint, rules)
+    summed = gradient_bytes * (workload.ranks > 1)  # DDP's buckets.
+    if workload.accumulation > 1:  # A gradient that is added on the host is cloned for the way.
+        clone = min(window, max(footprint.gradient_sizes, default=0))
+        summed += placement.held_gradients + clone if config.gradients else gradient_bytes
+    device = {
+        "weights": footprint.fixed_weight_bytes
+        + weight_bytes(footprint.block_weights, placement.resident_blocks),
+        "gradients": outcome.gradients + summed,
+        "activations": outcome.activations,
+        "working": outcome.working,
+    }
+
+    streamed = streamed_blocks(footprint.blocks, placement.resident_blocks)
+    host = {
+        "weights": sum(weight.nbytes for weight in footprint.weights if weight.block in streamed),
+        "gradients": gradient_bytes,
+        "activations": 0,
+    }
+    while host["activations"] < outcome.sent_activations:
+        host["activations"] += next_slab_bytes(host["activations"])
+    resident = [weight for weight in footprint.weights if weight.trains and weight.block not in streamed]
+    mirrored = {id(weight) for weight in resident if weight.dtype == torch.float32}
+    host["state"], on_disk = _divide_state(footprint, config, sum(host.values()), mirrored)
+    slots = piece * (workload.accumulation > 1 and bool(config.gradients))
+    if len(mirrored) < len(resident) or (resident and on_disk):
+        slots += update_bucket_bytes(config, gradient_bytes)
+    host["buffers"] = StagingRing.SLOTS * slots + _ring_bytes(on_disk)
+    return Tiers(device, host, {"state": on_disk}, outcome.sent_activations)
+
+
+def without_gpu(footprint: Footprint, workload: Workload, config: OffloadConfig) -> Tiers:
+    has_disk, gradient_bytes = config.offload_dir is not None, sum(footprint.gradient_sizes)
+    spills_gradients = has_disk and config.gradients is True
+    share = config.activations if has_disk and config.activations != "auto" else False
+    outcome = _replayed(
+        footprint, Rules(share_of(share, footprint.blocks), 0, 0, 0 if spills_gradients else math.inf)
+    )
+    copies = (workload.ranks > 1) + (workload.accumulation > 1 and not spills_gradients)
+    in_ram, on_disk = _divide_state(footprint, config, 0, set())
+    host = {
+        "weights": footprint.fixed_weight_bytes + sum(footprint.block_weights),
+        "gradients": outcome.gradients + copies * gradient_bytes,
+        "activations": outcome.activations,
+        "working": outcome.working,
+        "state": in_ram,
+        "buffers": _ring_bytes(on_disk),
+    }
+    if footprint.passage is None and not spills_gradients:
+        host["gradients"] += gradient_bytes
+    disk = {
+        "state": on_disk,
+        "gradients": gradient_bytes * spills_gradients,
+        "activations": outcome.sent_activations,
+    }
+    return Tiers({}, host, disk, outcome.sent_activations)
+
+
+def state_bytes(weight: Weight, config: OffloadConfig) -> int:
+    """Moments, and a 16-bit weight's master."""
+    columns = columns_of(weight.dtype, config.state_dtype).values()
+    return sum(column.nbytes(weight.numel) for column in columns) if weight.trains else 0
+
+
+def _replayed(footprint: Footprint, rules: Rules) -> Outcome:
+    return Outcome(0, 0, 0, 0) if footprint.passage is None else replay(footprint.passage, rules)
+
+
+def _divide_state(
+    footprint: Footprint, config: OffloadConfig, others: int, mirrored: set[int]
+) -> tuple[int, int]:
+    """Bytes in RAM and on disk. State gets what `others` leave of ``host_memory``."""
+    room = math.inf if config.offload_dir is None else (config.host_memory or 0) - others
+    in_ram = on_disk = 0
+    for weight in footprint.weights:
+        state = state_bytes(weight, config)
+        need = state + weight.nbytes * (id(weight) in mirrored)
+        if in_ram + need <= room:
+            in_ram += need
+        else:
+            on_disk += state
+    return in_ram, on_disk
+
+
+def _ring_bytes(on_disk: int) -> int:
+    return DiskRing.SLOTS * DiskRing.SLOT_BYTES if on_disk else 0

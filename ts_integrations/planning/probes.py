@@ -1,0 +1,121 @@
+"""Short measurements of one rate each. They leave the random number generators alone."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ts_integrations.runtime import device_memory, host_memory
+from ts_integrations.runtime.cpus import default_threads
+from ts_integrations.runtime.disk import SpillFile
+from ts_integrations.runtime.link import Link
+from ts_integrations.runtime.native import AdamRule, HostPool, as_array
+from ts_integrations.runtime.ram import available_ram
+from ts_integrations.runtime.traffic import Purpose
+
+Figures = dict[str, Any]
+"""Some of the fields of `Rates`."""
+
+_MiB = 1 << 20
+_SECONDS = 0.3
+
+
+def compute_rates(device: torch.device) -> Figures:
+    upload, download = _link_rates(device) if device.type == "cuda" else (None, None)
+    return {
+        "upload": upload,
+        "download": download,
+        "matmul_16bit": _matmul_rate(device, torch.bfloat16),
+        "matmul_float32": _matmul_rate(device, torch.float32),
+        "update": _update_rate(),
+    }
+
+
+def disk_rates(folder: Path) -> Figures:
+    """With as many requests under way as the disk tier has. Without direct I/O, this times the cache."""
+    piece, lanes, pieces = 4 * _MiB, 4, 64
+    file = SpillFile(folder, pieces * piece)
+    buffers = host_memory.allocate_many([piece] * lanes, torch.uint8, Purpose.STAGING, None)
+    for buffer in buffers:  # Some disks compress.
+        buffer.random_(generator=torch.Generator())
+
+    def lane(writes: bool, first: int) -> None:
+        for index in range(first, pieces, lanes):
+            file.transfer(buffers[first], index * piece, writes=writes)
+
+    with ThreadPoolExecutor(lanes) as threads:
+        write, read = (
+            pieces
+            * piece
+            / _fastest(functools.partial(_map, threads, functools.partial(lane, writes), lanes))
+            for writes in (True, False)
+        )
+    return {"disk_read": read, "disk_write": write}
+
+
+def _map(threads: ThreadPoolExecutor, function: Callable[[int], None], count: int) -> None:
+    list(threads.map(function, range(count)))
+
+
+def _link_rates(device: torch.device) -> tuple[float, float]:
+    nbytes = min(128 * _MiB, device_memory.capacity(device) // 4)
+    host = host_memory.allocate(nbytes, torch.uint8, Purpose.STAGING, Link.to(device))
+    there = torch.empty(nbytes, dtype=torch.uint8, device=device)
+    return (
+        nbytes / _fastest(lambda: there.copy_(host, non_blocking=True), device),
+        nbytes / _fastest(lambda: host.copy_(there, non_blocking=True), device),
+    )
+
+
+def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """On matrices that double until the host spends a noticeable time on their product."""
+    room = device_memory.capacity(device) if device.type == "cuda" else math.inf
+    size = 128
+    while True:
+        matrix = (
+            torch.arange(size * size, device=device, dtype=torch.float32).sin_().view(size, size).to(dtype)
+        )
+        matrix @ matrix  # The first product also loads its kernel.
+        start = time.perf_counter()
+        matrix @ matrix
+        if time.perf_counter() - start > 0.01 or size >= 8192 or 64 * size * size > room:
+            return 2 * size**3 / _fastest(functools.partial(torch.mm, matrix, matrix), device)
+        size *= 2
+
+
+def _update_rate() -> float:
+    numel = min(32 * _MiB, (available_ram() or 1 << 40) // 64)  # Far beyond the caches, if there is room.
+    tensors = host_memory.allocate_many([numel] * 4, torch.float32, Purpose.STAGING, None)
+    weight, exp_avg, exp_avg_sq, grad = (as_array(tensor.fill_(0.1)) for tensor in tensors)
+    rule = AdamRule(lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.01, step=1)
+    pool = HostPool(default_threads())
+    try:
+        items = [(weight, exp_avg, exp_avg_sq, grad, None, rule)]
+        return numel / _fastest(lambda: pool.adamw(items, adopt=False).wait())
+    finally:
+        pool.close()
+
+
+def _fastest(run: Callable[[], object], device: torch.device | None = None) -> float:
+    """The seconds of the best of 2 to 10 runs, by the clock of the GPU if one does the work."""
+    times: list[float] = []
+    deadline = time.perf_counter() + _SECONDS
+    while len(times) < 2 or (len(times) < 10 and time.perf_counter() < deadline):
+        if device is not None and device.type == "cuda":
+            stream = torch.cuda.current_stream(device)
+            before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            before.record(stream)
+            run()
+            after.record(stream)
+            after.synchronize()
+            times.append(before.elapsed_time(after) / 1000)
+        else:
+            start = time.perf_counter()
+            run()
+            times.append(time.perf_counter() - start)
+    return min(times)
