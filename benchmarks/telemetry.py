@@ -1,4 +1,8 @@
-"""The cost of telemetry: steps with it and without, in turn, with the figures read after every step."""
+"""The cost of telemetry, with every wait timed and the figures read after every step.
+
+A real step varies by far more than that cost. The cost depends on the number of tensors and not on their
+size, so it is measured on a narrow model, and compared with the step of a wide one with the same layers.
+"""
 
 import argparse
 import random
@@ -11,45 +15,47 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import ts_integrations as ts
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=80)
-    args = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8, "vocab_size": 4096}
-    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=8, use_cache=False, **sizes))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    ts.wrap(model, optimizer, device=device)
-    engine = ts.engine.find_engine(model)
-    loader = iter(DataLoader(torch.randint(4096, (6 * args.rounds + 6, 64))))
 
-    def step():
-        tokens = next(loader).to(device)
-        model(tokens, labels=tokens).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        ts.step_metrics(model)
+def timer(width):
+    """A function that gives the seconds of a step with or without telemetry."""
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "vocab_size": 8 * width}
+    model = LlamaForCausalLM(
+        LlamaConfig(num_hidden_layers=8, num_attention_heads=4, use_cache=False, **sizes)
+    )
+    model, optimizer = ts.wrap(model, torch.optim.AdamW(model.parameters(), lr=1e-5), device=DEVICE)
+    engine, loader = ts.engine.find_engine(model), DataLoader(torch.randint(64, (3, width // 4)))
 
-    # One model serves both sides, since two would differ by more than this in where their memory lies.
     def timed(telemetry):
         if engine.monitor is not None:
             engine.monitor.close()
             engine.monitor = None
         if telemetry:
-            engine.start_monitor()
-        step()
-        step()  # The monitor leaves out the first.
-        start = time.perf_counter()
-        step()
-        return time.perf_counter() - start
+            engine.start_monitor()  # A new one times the waits of its third step, however short that is.
+        ends = []
+        for tokens in loader:
+            model(tokens.to(DEVICE), labels=tokens.to(DEVICE)).loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            ts.step_metrics(model)
+            ends.append(time.perf_counter())
+        return ends[-1] - ends[-2]
 
-    timed(True), timed(False)
-    rounds = [{side: timed(side) for side in random.sample([True, False], 2)} for _ in range(args.rounds)]
-    low, cost, high = statistics.quantiles([each[True] / each[False] - 1 for each in rounds], n=4)
-    print(f"A step on {device} takes {1e3 * statistics.median(each[False] for each in rounds):.0f} ms.")
-    print(f"Telemetry adds {cost:+.2%} (quartiles {low:+.1%} to {high:+.1%}).")
+    return timed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=300)
+    args = parser.parse_args()
+    narrow, wide = timer(16), timer(512)
+    rounds = [{side: narrow(side) for side in random.sample([True, False], 2)} for _ in range(args.rounds)]
+    low, cost, high = statistics.quantiles([1e3 * (each[True] - each[False]) for each in rounds], n=4)
+    step = 1e3 * statistics.median(wide(False) for _ in range(7))
+    print(f"Telemetry adds {cost:.2f} ms a step on {DEVICE} (quartiles {low:.2f} to {high:.2f}).")
+    print(f"That is {cost / step:.2%} of a {step:.0f} ms step of 128 tokens through 38M parameters.")
 
 
 if __name__ == "__main__":

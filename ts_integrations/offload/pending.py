@@ -5,6 +5,7 @@ Module hooks would miss reads: attention reads ``out_proj.weight`` and fused los
 every use, and swapped back by the first.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -33,7 +34,8 @@ class PendingUpdate:
         self.was_awaited = False
 
     def wait(self) -> None:
-        with stalled(Cause.UPDATE):
+        is_ready = self._stream is None and self.future.done()
+        with contextlib.nullcontext() if is_ready else stalled(Cause.UPDATE):
             fence = self.future.result()
             if fence is not None and self._stream is not None:
                 # Later readers are not seen, and rely on the stream that called step(), as they do in stock.

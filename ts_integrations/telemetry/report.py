@@ -42,15 +42,16 @@ class MemoryReport(dict[str, dict[str, int]]):
 def measure(model: nn.Module, parts: Parts) -> MemoryReport:
     report = MemoryReport({tier: dict.fromkeys(KINDS, 0) for tier in TIERS})
     device, host, disk = (report[tier] for tier in TIERS)
-    for tensor in itertools.chain(model.parameters(), model.buffers()):
-        if (home := home_of(tensor)) is not None:
-            host["weights"] += home.layout.nbytes
-            device["weights"] += home.device_bytes
-        else:
-            (host if tensor.is_cpu else device)["weights"] += tensor.nbytes
-        grad = tensor.grad if tensor.is_leaf else None
-        if grad is not None and not isinstance(grad, StandIn) and not grad.is_sparse:
-            (host if grad.is_cpu else device)["gradients"] += grad.nbytes
+    with torch._C.DisableTorchFunctionSubclass():  # A pending weight would answer through Python.
+        for tensor in itertools.chain(model.parameters(), model.buffers()):
+            if (home := home_of(tensor)) is not None:
+                host["weights"] += home.layout.nbytes
+                device["weights"] += home.device_bytes
+            else:
+                (host if tensor.is_cpu else device)["weights"] += tensor.nbytes
+            grad = tensor.grad if tensor.is_leaf else None
+            if grad is not None and not isinstance(grad, StandIn) and not grad.is_sparse:
+                (host if grad.is_cpu else device)["gradients"] += grad.nbytes
     for core in parts.optimizers:
         host["state"] += core.host_bytes
         host["gradients"] += core.gradients.host_bytes
