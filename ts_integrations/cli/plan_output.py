@@ -102,6 +102,8 @@ def show(answer: Answer) -> None:
         f" {streamed} of {answer.footprint.blocks} blocks stream their weights." * answer.hardware.has_gpu
     )
     say(f"It fits.{detail}", "bold green")
+    if answer.hardware.has_gpu and (plan.host["weights"] or plan.host["activations"]):
+        say("Host RAM peaks in the first step, which offloads all that it can while it is measured.")
     if plan.estimate is not None:
         say()
         for line in _timing(answer, plan.estimate):
