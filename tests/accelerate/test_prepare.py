@@ -9,7 +9,7 @@ from torch import nn
 
 import ts_integrations as ts
 from tests.accelerate.loops import EVERYTHING, accelerator_for, adamw, decay, loader, train
-from tests.harness.models import net, tokens
+from tests.harness.models import llama, net, tokens
 from tests.harness.parity import assert_parity, offloading
 from ts_integrations.engine import find_engine
 
@@ -186,3 +186,12 @@ def test_free_memory_frees_the_device_and_the_host(cuda):
 def test_a_pickled_accelerator_still_offloads(cuda):
     accelerator = pickle.loads(pickle.dumps(accelerator_for(True, {"overlap": False})))
     assert find_engine(accelerator.prepare(net())).config.overlap is False
+
+
+def test_chunked_loss_serves_the_language_model_among_several(cuda):
+    accelerator, batch = accelerator_for(True, {"chunked_loss": True}), tokens(0, device=cuda)
+    with pytest.warns(ts.TrainStreamWarning, match="nothing for this Linear"):
+        model, _ = accelerator.prepare(llama(), nn.Linear(64, 1))
+    assert type(model(batch, labels=batch).logits).__name__ == "DeferredLogits"
+    with pytest.raises(ts.ConfigError, match="cannot shard"):
+        accelerator.prepare(ts.prefetch(loader()))

@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import transformers
 import yaml
 
 import ts_integrations as ts
 from ts_integrations.lightning import TrainStreamStrategy
+from ts_integrations.planning.timing import MATMUL_SHARE
 
 GiB = 1 << 30
 MACHINE = ("--device-memory", "24GiB", "--host-memory", "128GiB")
@@ -157,7 +159,8 @@ def test_on_the_cpu_everything_is_in_ram_until_it_spills(ask, tmp_path):
         ({}, ("--seq-len", "long"), "--seq-len"),
         ({}, ("--device-memory", "lots"), "20GiB"),
         ({}, ("--wieghts", "true"), "--weights"),
-        ({}, ("--lora-rank", 4, "--lora-targets", "nothing"), "nothing"),
+        ({}, ("--lora-rank", 4, "--lora-targets", "nothing"), "--lora-targets"),
+        ({"model_type": "mamba", "num_hidden_layers": 2}, ("--seq-len", 4096), "shorter sequence"),
     ],
 )
 def test_bad_input_gets_one_line(run, folder, changes, arguments, words):
@@ -182,3 +185,40 @@ def test_the_installed_command_gives_an_unknown_model_one_line():
     )
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert "nobody/no-such-model is neither a folder nor a Hub model" in result.stderr
+
+
+def test_state_gets_the_ram_that_the_cpus_other_tensors_leave(ask, tmp_path):
+    machine = ("--device", "cpu", "--seq-len", 512, "--offload-dir", tmp_path)
+    for ram in (8, 12):
+        answer = ask(*machine, "--host-memory", f"{ram}GiB")
+        assert answer["fits"]
+        assert 0.8 * ram * GiB < answer["host_bytes"]["total"] <= 0.9 * ram * GiB
+        assert answer["disk_bytes"]["state"] > 0
+
+
+def test_checkpointing_works_with_dropout(ask):
+    assert ask(*MACHINE, "--gradient-checkpointing", model_type="gpt2", num_hidden_layers=2)["fits"]
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_experts_count_for_the_tokens_that_they_get(ask, dtype):
+    def compute(chosen):
+        experts = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": chosen}
+        estimate = ask(*MACHINE, "--dtype", dtype, num_hidden_layers=1, **experts)["estimate"]
+        rate = estimate["rates"]["matmul_16bit" if dtype == "bf16" else "matmul_float32"]
+        return estimate["seconds_alone"]["compute"] * MATMUL_SHARE * rate
+
+    if transformers.__version__.startswith("4."):
+        pytest.skip("Experts have shapes that depend on the data before transformers 5")
+    assert compute(2) - compute(1) == pytest.approx(6 * 2048 * 3 * 4096 * 11008, rel=0.01)
+
+
+def test_chunked_loss_is_offered_where_it_is_enough_and_may_come_before_the_model(ask, run, folder):
+    machine, sizes = (*MACHINE, "--batch-size", 4), {"vocab_size": 256_000, "num_hidden_layers": 2}
+    assert ask(*machine, **sizes)["remedies"] == [{"chunked_loss": True}]
+    assert (
+        run("plan", "--chunked-loss", folder(**sizes), *machine, "--overlap", "off", "--state-dtype", "int8")[
+            0
+        ]
+        == 0
+    )

@@ -27,3 +27,11 @@ def test_an_optimizer_that_comes_later_is_refused_and_a_stated_budget_is_trusted
     with pytest.raises(ts.BudgetError, match="host RAM"):
         ts.wrap(model, torch.optim.AdamW(model.parameters()))
     loops.train(*ts.wrap(model, torch.optim.AdamW(model.parameters()), host_memory="1GiB"))
+
+
+def test_the_ranks_of_a_host_share_its_ram(monkeypatch):
+    monkeypatch.setattr(preflight, "available_ram", lambda: 40 * MiB)
+    loops.build(True, "cpu", model=models.net(width=256))  # State and gradients take 24 MiB.
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with pytest.raises(ts.BudgetError, match="host RAM"):
+        loops.build(True, "cpu", model=models.net(width=256))

@@ -5,6 +5,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from torch.utils.checkpoint import checkpoint
 
 import ts_integrations as ts
 from tests.harness import loops, models
@@ -140,3 +141,46 @@ def test_what_cannot_be_chunked_is_refused():
     model.lm_head.register_forward_hook(lambda module, inputs, logits: logits - logits.mean())
     with pytest.raises(ts.UnsupportedError, match="applies mean to its logits"):
         model(tokens, labels=tokens)
+
+
+class _Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits):
+        ctx.save_for_backward(logits)
+        return logits.square().mean()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (logits,) = ctx.saved_tensors
+        return grad * 2 * logits / logits.numel()
+
+
+@pytest.mark.filterwarnings("ignore:The logits were used")
+@pytest.mark.parametrize("name", ["biased", "capped"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        _Square.apply,
+        lambda logits: _Square.apply(logits[:, 1:].float()),
+        lambda logits: checkpoint(torch.var, logits, use_reentrant=True),
+        lambda logits: checkpoint(torch.var, logits, use_reentrant=False),
+        lambda logits: logits.div_(2).var(),
+    ],
+    ids=["function", "function of a slice", "reentrant", "checkpoint", "in place"],
+)
+def test_a_second_loss_on_the_logits_has_its_gradient(name, use):
+    def gradients(**options):
+        torch.manual_seed(0)
+        model, tokens = hf.AutoModelForCausalLM.from_config(CONFIGS[name]()), models.tokens(0)
+        output = (ts.wrap(model, **options) if options else model)(tokens, labels=tokens)
+        (output.loss + 100 * use(output.logits.clone() if not options else output.logits)).backward()
+        return loops.gradients(model)
+
+    assert_close(gradients(chunked_loss=True), gradients())
+
+
+def test_it_follows_a_resized_vocabulary():
+    model, tokens = ts.wrap(models.llama(), chunked_loss=True), models.tokens(0)
+    model.resize_token_embeddings(80)
+    logits = model(tokens, labels=tokens).logits
+    assert (type(logits), logits.shape[-1]) == (DeferredLogits, 80)

@@ -1,5 +1,6 @@
 """A plan made on fake tensors, beside the run that it describes."""
 
+import copy
 import functools
 import gc
 
@@ -52,7 +53,7 @@ def traced(tmp_path_factory):
     @functools.cache
     def trace(name, chunked_loss=False, **changes):
         CONFIGS[name].save_pretrained(folder := tmp_path_factory.mktemp(name))
-        recipe = models.Recipe(model=str(folder), batch_size=4, seq_len=64, **changes)
+        recipe = models.Recipe(model=str(folder), **{"batch_size": 4, "seq_len": 64, **changes})
         return models.footprint_of(recipe, ts.OffloadConfig(chunked_loss=chunked_loss))
 
     return trace
@@ -71,7 +72,7 @@ def compare(name, footprint, recipe, share, accumulation=1, too_high=1.25, **opt
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     device_before, host_before = torch.cuda.memory_allocated(), ram.offload_mappings()
-    model = models.build(recipe, CONFIGS[name])
+    model = models.build(recipe, copy.deepcopy(CONFIGS[name]))
     optimizer = torch.optim.AdamW(param for param in model.parameters() if param.requires_grad)
     ts.wrap(model, optimizer, config=config, device="cuda", device_memory=budget + device_before)
     host = 0
@@ -113,6 +114,7 @@ def test_blocks_of_unequal_size_are_overestimated_more(sim, traced):
         ({"mixed_precision": torch.bfloat16}, {}),
         ({"gradient_checkpointing": True}, {}),
         ({"lora_rank": 8}, {}),
+        ({"batch_size": 1, "seq_len": 1024}, {}),
         ({}, {"accumulation": 2}),
         ({}, {"chunked_loss": True}),
         ({}, {"gradients": False, "weights": False, "activations": 0.5}),

@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import types
 
 import pytest
 import torch
@@ -92,3 +93,9 @@ def test_a_loader_that_accelerate_has_prepared_is_refused():
     loader = prepare_data_loader(DataLoader(range(4)), num_processes=1, process_index=0)
     with pytest.raises(ts.UnsupportedError, match="non_blocking=True"):
         ts.prefetch(loader)
+
+
+def test_packed_sequences_and_read_only_mappings_move_too(cuda):
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2), torch.ones(3)], enforce_sorted=False)
+    (moved,) = ts.prefetch([types.MappingProxyType({"words": packed})])
+    assert [tensor.is_cuda for tensor in moved["words"]] == [True, False, True, True]

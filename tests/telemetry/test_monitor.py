@@ -42,7 +42,7 @@ def test_a_slow_update_is_blamed_on_the_update(monkeypatch, overlap):
 
 
 def test_on_a_device_a_slow_update_is_blamed_on_the_update(cuda, sim, monkeypatch):
-    model, optimizer = loops.build(True, cuda)
+    model, optimizer = loops.build(True, cuda, overlap=False)
     slow(monkeypatch, HostPool, "adamw", lambda: sim.host_job(seconds=1.0).join())
     loops.train(model, optimizer, 5)
     seconds = waits(model)
@@ -140,3 +140,17 @@ def test_its_own_failure_is_logged_once_and_training_goes_on(cuda, monkeypatch, 
             ts.step_metrics(model)
     assert caplog.text.count("telemetry failed") == 1
     assert ts.step_metrics(model) == {}
+
+
+def test_a_teacher_that_runs_in_every_step_is_no_evaluation():
+    pair = torch.nn.ModuleDict(
+        {"student": models.net(), "teacher": models.net(1).eval().requires_grad_(False)}
+    )
+    pair, optimizer = loops.build(True, "cpu", model=pair, blocks="Block")
+    for seed in range(4):
+        with torch.no_grad():
+            target = pair["teacher"](models.tokens(seed))
+        (pair["student"](models.tokens(seed)) - target).square().backward()
+        optimizer.step()
+    step = figures(pair)
+    assert step["tokens_per_second"] * step["step_seconds"] == pytest.approx(4 * 8)

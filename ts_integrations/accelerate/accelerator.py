@@ -15,6 +15,7 @@ from ts_integrations.accelerate.plugin import TrainStreamPlugin
 from ts_integrations.accelerate.session import session_of
 from ts_integrations.config import launch, setups
 from ts_integrations.errors import ConfigError
+from ts_integrations.runtime.prefetch import Prefetcher
 
 Method = Callable[..., Any]
 
@@ -83,6 +84,11 @@ def _take_plugin(kwargs: dict[str, Any]) -> TrainStreamPlugin | None:
 
 
 def _prepare(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(item, Prefetcher) for item in args):
+        raise ConfigError(
+            "Accelerate cannot shard a loader inside ts.prefetch. Prepare the DataLoader itself, with "
+            "pin_memory=True and DataLoaderConfiguration(non_blocking=True)."
+        )
     prepared = original(self, *args, **kwargs)
     if session := session_of(self):
         session.report_ready()

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ts_integrations.config import OffloadConfig, setups
-from ts_integrations.engine import Engine, OffloadedOptimizer, find_engine, wrap
+from ts_integrations.engine import Engine, OffloadedOptimizer, find_engine, share_options, wrap
 from ts_integrations.telemetry.monitor import Monitor
 
 _ALONE = (
@@ -50,7 +50,7 @@ class Session:
         engine = find_engine(model)
         if engine is None:
             setups.check_loading(model)
-            engine = find_engine(wrap(model, config=self._config.replace(device=device)))
+            engine = find_engine(wrap(model, config=share_options(self._config, model), device=device))
             assert engine is not None
             self._unreported.add(engine)
         if engine not in self._live_engines():

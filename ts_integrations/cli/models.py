@@ -58,7 +58,8 @@ def footprint_of(recipe: Recipe, options: OffloadConfig) -> tuple[Footprint, Rec
         reason = "Its sizes may be inconsistent, or its shapes may depend on the data."
         with _explained(f"{recipe.model} cannot be traced without its weights", reason):
             step = functools.partial(loss_of, recipe, config)
-            return trace_step(model, step, options, recipe.mixed_precision), recipe
+            with _without_masks() if recipe.batch_size == 1 else contextlib.nullcontext():
+                return trace_step(model, step, options, recipe.mixed_precision), recipe
 
 
 def build(recipe: Recipe, config: Any) -> nn.Module:
@@ -68,16 +69,18 @@ def build(recipe: Recipe, config: Any) -> nn.Module:
     model = factory.from_config(config, dtype=recipe.dtype, trust_remote_code=False).train()
     if recipe.gradient_checkpointing:
         enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
-        enable({"use_reentrant": False})
+        with _explained("Checkpointing cannot be turned on", "Leave --gradient-checkpointing out."):
+            enable({"use_reentrant": False})
     if recipe.lora_rank is not None:
         peft, targets = _require("peft"), recipe.lora_targets
         modules = targets if targets == "all-linear" else targets.replace(",", " ").split()
-        model = peft.get_peft_model(model, peft.LoraConfig(r=recipe.lora_rank, target_modules=modules))
+        with _explained("LoRA cannot be added", "Check --lora-targets."):
+            model = peft.get_peft_model(model, peft.LoraConfig(r=recipe.lora_rank, target_modules=modules))
     return model  # type: ignore[no-any-return]
 
 
 def loss_of(recipe: Recipe, config: Any, model: nn.Module, device: str = "cpu") -> torch.Tensor:
-    """Of a batch of zeros."""
+    """Of a batch of zeros. Several sequences have padding, whose mask costs memory."""
     zeros = functools.partial(torch.zeros, dtype=torch.int64, device=device)
     if recipe.seq_len is None:
         size = getattr(config, "image_size", 224)
@@ -85,6 +88,9 @@ def loss_of(recipe: Recipe, config: Any, model: nn.Module, device: str = "cpu") 
         batch = {"pixel_values": zeros(shape, dtype=recipe.dtype), "labels": zeros(recipe.batch_size)}
     else:
         batch = {name: zeros(recipe.batch_size, recipe.seq_len) for name in ("input_ids", "labels")}
+        if recipe.batch_size > 1:
+            batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+            batch["attention_mask"][0, -1:] = 0
     return model(**batch).loss  # type: ignore[no-any-return]
 
 
@@ -159,6 +165,23 @@ def _require(package: str) -> Any:
         return importlib.import_module(package)
     except ImportError as error:
         raise ConfigError(f"This needs {package} ({error}). Run: pip install {package}") from None
+
+
+@contextlib.contextmanager
+def _without_masks() -> Iterator[None]:
+    """transformers makes no mask for one whole sequence, but cannot see that in fake tensors."""
+    functions = _require("transformers.masking_utils").ALL_MASK_ATTENTION_FUNCTIONS
+    stock = functions["sdpa"]
+
+    def mask(**arguments: Any) -> Any:
+        window = arguments.get("local_size")
+        return stock(**arguments) if window is not None and window <= arguments["kv_length"] else None
+
+    functions.register("sdpa", mask)
+    try:
+        yield
+    finally:
+        functions.register("sdpa", stock)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """``trainstream plan``: its arguments, and the machine that it plans for."""
 
+import contextlib
 import dataclasses
+import itertools
 import json
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +12,8 @@ import torch
 
 from ts_integrations.cli import plan_output
 from ts_integrations.cli.models import Recipe, footprint_of
-from ts_integrations.config import OffloadConfig
-from ts_integrations.errors import ConfigError
+from ts_integrations.config import OffloadConfig, values
+from ts_integrations.errors import ConfigError, UnsupportedError
 from ts_integrations.planning import planner
 from ts_integrations.planning.footprint import Workload
 from ts_integrations.planning.hardware import Hardware
@@ -23,26 +25,36 @@ _DTYPES = {
     **dict.fromkeys(("float16", "fp16"), torch.float16),
 }
 _OPTIONS = [field.name for field in dataclasses.fields(OffloadConfig)]
+_SWITCHES = ("--overlap", "--chunked-loss", "--telemetry")
 _HELP = {
     "device_memory": "Of one GPU, such as 24GiB. By default this machine's, which may be no GPU at all.",
     "host_memory": "The host's RAM, such as 128GiB. By default, what is free here.",
 }
-_STATE_SHARE = 0.9  # Of the RAM, where state spills. The rest is for the buffers and the process.
+_RAM_SHARE = 0.9  # What state may fill it up to, where the rest spills. The process needs some too.
+
+
+def _normal(word: str) -> str:
+    return word.replace("_", "-").lower()
+
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A switch takes ``true`` or ``false`` as every option does, or stands alone, even before MODEL."""
+        args = [
+            f"{word}=true" if _normal(word) in _SWITCHES and not values.is_switch(following) else word
+            for word, following in itertools.pairwise([*args, ""])
+        ]
+        return super().parse_args(ctx, args)
 
 
 def _offload_options(command: Callable[..., int]) -> Callable[..., int]:
-    for field in reversed(dataclasses.fields(OffloadConfig)):
-        is_switch = isinstance(field.default, bool)
-        command = click.option(
-            f"--{field.name.replace('_', '-')}",
-            metavar="VALUE",
-            help=_HELP.get(field.name, f"The option {field.name}."),
-            **({"is_flag": False, "flag_value": "true"} if is_switch else {}),  # type: ignore[arg-type]
-        )(command)
+    for name in reversed(_OPTIONS):
+        text = _HELP.get(name, f"The option {name}.")
+        command = click.option(f"--{_normal(name)}", metavar="VALUE", help=text)(command)
     return command
 
 
-@click.command(context_settings={"token_normalize_func": lambda token: token.replace("_", "-").lower()})
+@click.command(cls=_Command, context_settings={"token_normalize_func": _normal})
 @click.argument("model")
 @click.option("--batch-size", type=click.IntRange(1), default=1, show_default=True, help="On one GPU.")
 @click.option(
@@ -65,10 +77,20 @@ def plan(as_json: bool, accumulation: int, gpus: int, **given: Any) -> int:
     """
     options = {name: value for name in _OPTIONS if (value := given.pop(name)) is not None}
     workload = Workload(accumulation, gpus)
-    hardware, config, is_measured = _machine(OffloadConfig(**options), gpus)
+    asked = OffloadConfig(**options)
+    hardware, is_measured = _machine(asked, gpus)
+    config = asked.replace(device=None, host_memory=None)
     given |= {name: _DTYPES.get(given[name]) for name in ("dtype", "mixed_precision")}
     footprint, recipe = footprint_of(Recipe(**given), config)
     result = planner.plan(footprint, workload, hardware, config)
+    if result.fits and config.offload_dir is not None and asked.host_memory is not None:
+        config = config.replace(host_memory=_host_budget(result, asked.host_memory, gpus))
+        result = planner.plan(footprint, workload, hardware, config)
+    if "device" in [shortfall.tier for shortfall in result.shortfalls] and not config.chunked_loss:
+        chunked = config.replace(chunked_loss=True)  # The one option that needs a trace of its own.
+        with contextlib.suppress(UnsupportedError):
+            if planner.plan(footprint_of(recipe, chunked)[0], workload, hardware, chunked).fits:
+                result.remedies.insert(0, {"chunked_loss": True})
     answer = plan_output.Answer(recipe, footprint, workload, hardware, config, result, is_measured)
     if as_json:
         click.echo(json.dumps(plan_output.as_json(answer), indent=2))
@@ -77,8 +99,8 @@ def plan(as_json: bool, accumulation: int, gpus: int, **given: Any) -> int:
     return 0 if result.fits else 1
 
 
-def _machine(config: OffloadConfig, gpus: int) -> tuple[Hardware, OffloadConfig, bool]:
-    """The hardware, the options to train with there, and whether its rates are measured."""
+def _machine(config: OffloadConfig, gpus: int) -> tuple[Hardware, bool]:
+    """The hardware, and whether its rates are measured."""
     wants_cpu = config.device is not None and config.device.type == "cpu"
     if config.device_memory is None or wants_cpu:
         hardware = profile_hardware(config.offload_dir, device=config.device)
@@ -90,9 +112,15 @@ def _machine(config: OffloadConfig, gpus: int) -> tuple[Hardware, OffloadConfig,
         )
         hardware = dataclasses.replace(survey(torch.device("cpu"), folder), device="a GPU")
         hardware = dataclasses.replace(hardware, device_memory=config.device_memory)
-    is_measured = hardware.device != "a GPU"
-    if (ram := config.host_memory) is not None:
-        hardware = dataclasses.replace(hardware, host_memory=ram)
-        share = max(int(_STATE_SHARE * ram / gpus) >> 20, 1) << 20
-        config = config.replace(host_memory=None if config.offload_dir is None else share)
-    return hardware, config.replace(device=None), is_measured
+    hardware = dataclasses.replace(hardware, host_memory=config.host_memory or hardware.host_memory)
+    return hardware, hardware.device != "a GPU"
+
+
+def _host_budget(all_spilled: planner.Plan, ram: int, gpus: int) -> int | None:
+    """A ``host_memory`` that gives state the RAM which is still free when all of it is on disk."""
+    host = all_spilled.host
+    room = int(_RAM_SHARE * ram) - sum(host.values())
+    covered = (
+        sum(host.values()) - host["buffers"] if all_spilled.device else 0
+    )  # By the option, beside state.
+    return (room + covered) // gpus >> 20 << 20 if room >= gpus << 20 else None

@@ -92,16 +92,14 @@ def show(answer: Answer) -> None:
         say(f"It does not fit: it {'. It also '.join(map(str, plan.shortfalls))}.", "bold red")
         for options in plan.remedies:
             flags = " ".join(f"--{pair.replace('_', '-', 1).replace('=', ' ')}" for pair in _pairs(options))
-            say(f"It fits with {flags}{' (lossy)' * ('state_dtype' in options)}")
+            say(f"It fits with {flags}{' (lossy)' if 'state_dtype' in options else ''}")
         if not plan.remedies:
             say("No change of offloading options makes it fit.")
         say(f"To shrink it, try {_hints(answer)}.")
         return
     streamed = answer.footprint.blocks - plan.placement.resident_blocks
-    detail = (
-        f" {streamed} of {answer.footprint.blocks} blocks stream their weights." * answer.hardware.has_gpu
-    )
-    say(f"It fits.{detail}", "bold green")
+    detail = f" {streamed} of {answer.footprint.blocks} blocks stream their weights."
+    say("It fits." + (detail if answer.hardware.has_gpu else ""), "bold green")
     if answer.hardware.has_gpu and (plan.host["weights"] or plan.host["activations"]):
         say("Host RAM peaks in the first step, which offloads all that it can while it is measured.")
     if plan.estimate is not None:
@@ -134,9 +132,13 @@ def _heading(answer: Answer) -> str:
         f"{recipe.batch_size} x {recipe.seq_len} tokens" if recipe.seq_len else f"{recipe.batch_size} images"
     )
     facts.append(f"batches of {size}")
-    facts += [f"{batches} batches a step"] * (batches > 1) + [f"{ranks} GPUs"] * (ranks > 1)
-    facts += [f"{_plain(recipe.mixed_precision)} autocast"] * (recipe.mixed_precision is not None)
-    facts += ["gradient checkpointing"] * recipe.gradient_checkpointing
+    extras = {
+        f"{batches} batches a step": batches > 1,
+        f"{ranks} GPUs": ranks > 1,
+        f"{_plain(recipe.mixed_precision)} autocast": recipe.mixed_precision is not None,
+        "gradient checkpointing": recipe.gradient_checkpointing,
+    }
+    facts += [extra for extra in extras if extras[extra]]
     return f"{recipe.model}: {', '.join(facts)}"
 
 
@@ -187,11 +189,15 @@ def _timing(answer: Answer, estimate: Estimate) -> list[str]:
 
 def _hints(answer: Answer) -> str:
     recipe = answer.recipe
-    hints = ["--gradient-checkpointing"] * (not recipe.gradient_checkpointing)
-    hints += ["--chunked-loss"] * (not answer.config.chunked_loss and recipe.seq_len is not None)
-    hints += ["--dtype bfloat16"] * (recipe.dtype is not None and recipe.dtype.itemsize > 2)
-    hints += ["--lora-rank 16"] * (recipe.lora_rank is None)
-    return ", ".join(hints) + " or " * bool(hints) + "a smaller batch or model"
+    is_text = recipe.seq_len is not None
+    hints = {
+        "--gradient-checkpointing": is_text and not recipe.gradient_checkpointing,
+        "--chunked-loss": is_text and not answer.config.chunked_loss,
+        "--dtype bfloat16": recipe.dtype is not None and recipe.dtype.itemsize > 2,
+        "--lora-rank 16": is_text and recipe.lora_rank is None,
+        "a smaller batch or model": True,
+    }
+    return ", or ".join(hint for hint in hints if hints[hint])
 
 
 def _switches(config: OffloadConfig) -> dict[str, str]:

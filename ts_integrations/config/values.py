@@ -44,8 +44,12 @@ def is_unset(value: object, is_detected: bool) -> bool:
     return value is None or (isinstance(value, str) and _word(value) in words)
 
 
+def is_switch(value: object) -> bool:
+    return _word(value) in _TRUE | _FALSE
+
+
 def switch(value: object) -> bool:
-    if _word(value) not in _TRUE | _FALSE:
+    if not is_switch(value):
         raise ValueError("true or false")
     return _word(value) in _TRUE
 
@@ -53,7 +57,7 @@ def switch(value: object) -> bool:
 def auto_switch(value: object) -> bool | Auto:
     if _word(value) == "auto":
         return "auto"
-    if _word(value) not in _TRUE | _FALSE:
+    if not is_switch(value):
         raise ValueError("auto, true or false")
     return switch(value)
 
@@ -96,8 +100,8 @@ def device(value: object) -> torch.device:
 
 def folder(value: object) -> Path:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    is_switch = isinstance(value, str) and _word(value) in {"auto", "true", "false"}
-    if not isinstance(text, str) or not text.strip() or "\0" in text or is_switch:
+    is_word = isinstance(value, str) and _word(value) in {"auto", "true", "false"}
+    if not isinstance(text, str) or not text.strip() or "\0" in text or is_word:
         raise ValueError("the path of a folder on a fast disk")
     return Path(os.path.expanduser(os.path.expandvars(text.strip())))
 

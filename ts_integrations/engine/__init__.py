@@ -1,6 +1,14 @@
 """Wires offloaders to a model by a plan. The front doors use nothing below this."""
 
-from ts_integrations.engine.api import find_engine, memory_report, step_metrics, step_summary, unwrap, wrap
+from ts_integrations.engine.api import (
+    find_engine,
+    memory_report,
+    share_options,
+    step_metrics,
+    step_summary,
+    unwrap,
+    wrap,
+)
 from ts_integrations.engine.engine import Engine
 from ts_integrations.offload.optimizer import OffloadedOptimizer
 
@@ -9,6 +17,7 @@ __all__ = [
     "OffloadedOptimizer",
     "find_engine",
     "memory_report",
+    "share_options",
     "step_metrics",
     "step_summary",
     "unwrap",

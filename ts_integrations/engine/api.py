@@ -1,5 +1,6 @@
 """The functions that users call on a model."""
 
+import warnings
 from typing import Any, TypeVar, overload
 
 import torch
@@ -8,8 +9,9 @@ from torch.optim import Optimizer
 
 from ts_integrations.config import OffloadConfig
 from ts_integrations.engine.engine import Engine, engine_of
-from ts_integrations.errors import TrainStreamError, UnsupportedError
+from ts_integrations.errors import TrainStreamError, TrainStreamWarning, UnsupportedError
 from ts_integrations.offload import support
+from ts_integrations.offload.loss import causal_lms
 from ts_integrations.offload.optimizer import OffloadedOptimizer, check_optimizer, revert
 from ts_integrations.offload.standin import StandIn
 from ts_integrations.telemetry.report import MemoryReport
@@ -108,6 +110,18 @@ def step_summary(model: nn.Module) -> str | None:
     """One line that names the run's bottleneck and what relieves it. None before the third step."""
     monitor = _require_engine(model).monitor
     return None if monitor is None else monitor.summary()
+
+
+def share_options(config: OffloadConfig, model: nn.Module) -> OffloadConfig:
+    """For a model that shares its options with others, of which another may be the language model."""
+    if not config.chunked_loss or causal_lms(model):
+        return config
+    warnings.warn(
+        f"chunked_loss does nothing for this {type(model).__name__}, which holds no causal language model.",
+        TrainStreamWarning,
+        stacklevel=2,
+    )
+    return config.replace(chunked_loss=False)
 
 
 def find_engine(model: nn.Module) -> Engine | None:

@@ -13,6 +13,7 @@ from ts_integrations.planning.footprint import Footprint, Workload
 from ts_integrations.planning.hardware import Hardware
 from ts_integrations.planning.planner import plan, spell
 from ts_integrations.runtime import device_memory
+from ts_integrations.runtime.cpus import local_ranks
 from ts_integrations.runtime.ram import available_ram
 
 
@@ -29,12 +30,13 @@ def check_fits(
     footprint = Footprint.of(model, blocks, {id(param) for group in groups for param in group["params"]})
     # A host_memory that the user has set is trusted: it may count on swap.
     ram = available_ram() if config.host_memory is None else None
+    ranks = local_ranks()  # They are taken to be alike, and about as far along as this one.
     hardware = Hardware(
         device=device.type,
         device_memory=device_memory.capacity(device) if device.type == "cuda" else None,
-        host_memory=None if ram is None else ram + held_bytes,
+        host_memory=None if ram is None else ram + ranks * held_bytes,
     )
-    result = plan(footprint, Workload(), hardware, config)
+    result = plan(footprint, Workload(ranks=ranks), hardware, config)
     if result.fits:
         return
     ways = [f"with {spell(options)}" for options in result.remedies]

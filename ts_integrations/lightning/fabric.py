@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ts_integrations.config import OffloadConfig
-from ts_integrations.engine import Engine, OffloadedOptimizer, find_engine, wrap
+from ts_integrations.engine import Engine, OffloadedOptimizer, find_engine, share_options, wrap
 from ts_integrations.lightning.namespaces import Namespace
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class FabricLifecycle(_Stock):
     def module_to_device(self, module: nn.Module) -> None:
         if isinstance(module, self._namespace.module.wrappers._FabricModule):
             module = module.module
-        wrap(module, config=self.config.replace(device=self.root_device))
+        wrap(module, config=share_options(self.config, module), device=self.root_device)
         super().module_to_device(module)  # Moves nothing now, but sets LightningModule.device.
 
     def setup_module(self, module: nn.Module) -> nn.Module:
@@ -80,7 +80,9 @@ class FabricLifecycle(_Stock):
 
     def _add_model(self, module: nn.Module) -> Engine:
         # With move_to_device=False it has no engine yet, and computes where the user has put it.
-        engine = find_engine(module) or find_engine(wrap(module, config=self.config.replace(device=None)))
+        engine = find_engine(module) or find_engine(
+            wrap(module, config=share_options(self.config, module), device=None)
+        )
         assert engine is not None
         self._engines.add(engine)
         for optimizer in self._optimizers:

@@ -15,23 +15,30 @@ def relief(bottleneck: str, config: OffloadConfig) -> str:
     """One sentence. It suggests no option that is already in force."""
     if bottleneck == "compute":
         return "No offloading option would make it much faster."
-    compact = [f"set state_dtype={_SMALLER[config.state_dtype]} (lossy)"] * (config.state_dtype in _SMALLER)
-    accumulate = "accumulate more batches in each step"
-    if bottleneck == "update":
-        threads = "give the process more cores" if config.threads is None else "raise threads"
-        ways = ["set overlap=true"] * (not config.overlap) + [threads, *compact, accumulate]
-    elif bottleneck == "copies":
-        names = ("gradients", "activations", "weights")
-        ways = [f"set {name}=auto" for name in names if getattr(config, name) not in ("auto", False)]
-        ways += ["raise device_memory"] * (config.device_memory is not None)
-        ways += ["set chunked_loss=true for a causal language model"] * (not config.chunked_loss)
-        ways += ["turn on gradient checkpointing"]
-    elif bottleneck == "disk":
-        budget = "set" if config.host_memory is None else "raise"
-        ways = [f"{budget} host_memory to keep more state in RAM", *compact, accumulate]
-    else:
-        ways = ["raise the loader's num_workers", "read ahead with ts.prefetch"]
-    return f"To relieve it, {', or '.join(ways)}."
-
-
-_SMALLER = {"float32": "bfloat16", "bfloat16": "int8"}
+    fewer_bytes = {
+        "set state_dtype=bfloat16 (lossy)": config.state_dtype == "float32",
+        "set state_dtype=int8 (lossy)": config.state_dtype == "bfloat16",
+        "accumulate more batches in each step": True,
+    }
+    offloaders = {name: getattr(config, name) for name in ("gradients", "activations", "weights")}
+    ways = {
+        "update": {
+            "set overlap=true": not config.overlap,
+            "give the process more cores": config.threads is None,
+            "raise threads": config.threads is not None,
+            **fewer_bytes,
+        },
+        "copies": {
+            **{f"set {name}=auto": value not in ("auto", False) for name, value in offloaders.items()},
+            "raise device_memory": config.device_memory is not None,
+            "set chunked_loss=true for a causal language model": not config.chunked_loss,
+            "turn on gradient checkpointing": True,
+        },
+        "disk": {
+            "set host_memory to keep some state in RAM": config.host_memory is None,
+            "raise host_memory": config.host_memory is not None,
+            **fewer_bytes,
+        },
+        "data": {"raise the loader's num_workers": True, "read ahead with ts.prefetch": True},
+    }[bottleneck]
+    return f"To relieve it, {', or '.join(way for way in ways if ways[way])}."

@@ -47,7 +47,7 @@ class Saved:
     dropped: float = math.inf
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Passage:
     """A forward and a backward pass, whatever is offloaded."""
 

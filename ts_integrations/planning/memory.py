@@ -42,7 +42,7 @@ def with_gpu(footprint: Footprint, workload: Workload, config: OffloadConfig, pl
         gradient_window=window if config.gradients else math.inf,
     )
     outcome = _replayed(footprint, rules)
-    summed = gradient_bytes * (workload.ranks > 1)  # DDP's buckets.
+    summed = _ddp_bucket_bytes(footprint, workload)
     if workload.accumulation > 1:  # A gradient that is added on the host is cloned for the way.
         clone = min(window, max(footprint.gradient_sizes, default=0))
         summed += placement.held_gradients + clone if config.gradients else gradient_bytes
@@ -79,11 +79,11 @@ def without_gpu(footprint: Footprint, workload: Workload, config: OffloadConfig)
     outcome = _replayed(
         footprint, Rules(share_of(share, footprint.blocks), 0, 0, 0 if spills_gradients else math.inf)
     )
-    copies = (workload.ranks > 1) + (workload.accumulation > 1 and not spills_gradients)
+    summed = gradient_bytes if workload.accumulation > 1 and not spills_gradients else 0
     in_ram, on_disk = _divide_state(footprint, config, 0, set())
     host = {
         "weights": footprint.fixed_weight_bytes + sum(footprint.block_weights),
-        "gradients": outcome.gradients + copies * gradient_bytes,
+        "gradients": outcome.gradients + summed + _ddp_bucket_bytes(footprint, workload),
         "activations": outcome.activations,
         "working": outcome.working,
         "state": in_ram,
@@ -103,6 +103,11 @@ def state_bytes(weight: Weight, config: OffloadConfig) -> int:
     """Moments, and a 16-bit weight's master."""
     columns = columns_of(weight.dtype, config.state_dtype).values()
     return sum(column.nbytes(weight.numel) for column in columns) if weight.trains else 0
+
+
+def _ddp_bucket_bytes(footprint: Footprint, workload: Workload) -> int:
+    """Not in a lower bound, since ranks need not use DDP."""
+    return sum(footprint.gradient_sizes) if workload.ranks > 1 and footprint.passage is not None else 0
 
 
 def _replayed(footprint: Footprint, rules: Rules) -> Outcome:

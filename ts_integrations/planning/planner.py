@@ -155,7 +155,8 @@ def _remedies(
     if hardware.has_gpu:
         changes += [{name: "auto"} for name in ("gradients", "activations", "weights")]
         changes += [{"weights": True}, {"weights": False}]
-        changes += [{"activations": False}] * (footprint.passage is not None)
+        if footprint.passage is not None:
+            changes.append({"activations": False})
     else:
         changes += [{"gradients": True}, {"activations": True}]
     changes += [{"offload_dir": config.offload_dir or ANY_FOLDER}]

@@ -1,6 +1,7 @@
 """Plays a traced passage under a placement, with the offloaders' queues, and finds its peak."""
 
 import collections
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
@@ -31,6 +32,7 @@ class Outcome(NamedTuple):
         return self.activations + self.gradients + self.working
 
 
+@functools.lru_cache(maxsize=64)  # A search for remedies comes back to the same few rules.
 def replay(passage: Passage, rules: Rules) -> Outcome:
     everything = list(dict.fromkeys(passage.saves))
     leaving = [s for s in everything if s.block is not None and s.block < rules.leaving_blocks]

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from ts_integrations.config import OffloadConfig
+from ts_integrations.errors import UnsupportedError
 from ts_integrations.offload import saved_tensors
 from ts_integrations.offload.activations.stash import span_of
 from ts_integrations.offload.activations.tape import MIN_BYTES
@@ -31,10 +32,14 @@ from ts_integrations.runtime.host_memory import round_up
 
 aten = torch.ops.aten
 _GRANULE = 512  # Of CUDA's caching allocator.
-_ATTENTION = "_scaled_dot_product_flash_attention"
-_SAME_WORK = {
-    getattr(aten, f"{_ATTENTION}_for_cpu{suffix}"): getattr(aten, _ATTENTION + suffix)
-    for suffix in ("", "_backward")
+_MOST_OPS_IN_BLOCK = 20_000
+_FORMULAS = {
+    **flop_registry,
+    aten._scaled_dot_product_flash_attention_for_cpu: flop_registry[aten._scaled_dot_product_flash_attention],
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: flop_registry[
+        aten._scaled_dot_product_flash_attention_backward
+    ],
+    aten._grouped_mm: lambda left, right, *_, **__: 2 * left.numel() * right.shape[-1],
 }
 
 
@@ -62,7 +67,10 @@ def trace_step(
         with recorder, _AsOnCuda():
             with torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False):
                 result = loss(model)
-            result.backward()
+            # Given a tensor, backward would set the function mode aside. Checkpointing needs it there too.
+            torch.autograd.backward(
+                [torch.autograd.graph.get_gradient_edge(result)], [torch.ones_like(result)]
+            )
     return dataclasses.replace(footprint, passage=recorder.passage)
 
 
@@ -106,13 +114,20 @@ class _Recorder(TorchDispatchMode):
         self._lives: dict[int, Life] = {}
         self._handles: weakref.WeakValueDictionary[tuple[int, range], _Handle] = weakref.WeakValueDictionary()
         self._block: int | None = None
+        self._ops_in_block = 0
         self._unclaimed: list[Saved] = []
         for param in model.parameters():
             if param.requires_grad:
                 param.register_post_accumulate_grad_hook(self._take_gradient)
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        self._ops_in_block += 1
+        if self._block is not None and self._ops_in_block > _MOST_OPS_IN_BLOCK:
+            raise UnsupportedError(
+                f"One block of this model runs over {_MOST_OPS_IN_BLOCK:,} operations, probably some for "
+                "each token, which is too many to trace. Plan a shorter sequence."
+            )
+        result = (_grouped_mm if func is aten._grouped_mm.default else func)(*args, **(kwargs or {}))
         for tensor in pytree.tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and tensor.device.type == "cpu":
                 self._see(tensor)
@@ -122,7 +137,7 @@ class _Recorder(TorchDispatchMode):
             and storage_key(args[0]) in self._weights
         ):
             self._casts.add(storage_key(result))
-        if formula := flop_registry.get(_SAME_WORK.get(func.overloadpacket, func.overloadpacket)):
+        if formula := _FORMULAS.get(func.overloadpacket):
             operations = formula(*args, **(kwargs or {}), out_val=result)
             self.passage.computes_in_16_bits |= args[0].itemsize == 2
             if saved_tensors.in_backward():
@@ -142,7 +157,7 @@ class _Recorder(TorchDispatchMode):
         while self._unclaimed:  # What was saved since the last block leaves with this one.
             saved = self._unclaimed.pop()
             saved.block, saved.queued = index, next(self._time)
-        self._block = index
+        self._block, self._ops_in_block = index, 0
         yield
         self._block = None
 
@@ -169,7 +184,8 @@ class _Recorder(TorchDispatchMode):
             saved = Saved(life, len(span), self._block, next(self._time))
             self._handles[life.born, span] = handle = _Handle(saved)
             weakref.finalize(handle, lambda: setattr(saved, "dropped", next(self._time))).atexit = False
-            self._unclaimed += [saved] * (self._block is None)
+            if self._block is None:
+                self._unclaimed.append(saved)
         self.passage.saves.append(handle.saved)
         return functools.partial(self._use, handle, len(self.passage.saves) - 1, geometry)
 
@@ -183,6 +199,12 @@ class _Recorder(TorchDispatchMode):
         assert param.grad is not None
         self.passage.gradients.append((next(self._time), self._lives[storage_key(param.grad)]))
         param.grad = None
+
+
+def _grouped_mm(left: torch.Tensor, right: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The experts' product. Its fake kernel takes only bfloat16, though the real one takes any dtype."""
+    result: torch.Tensor = aten._grouped_mm(left.bfloat16(), right.bfloat16(), *args, **kwargs)
+    return result.to(left.dtype)
 
 
 def _blank(geometry: Geometry) -> torch.Tensor:

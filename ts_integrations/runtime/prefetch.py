@@ -3,10 +3,11 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 from ts_integrations.config import OffloadConfig
@@ -114,6 +115,11 @@ def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -
             mapping = copy.copy(item)
             mapping.update(_map_tensors(function, dict(item)))
             return mapping
+        if isinstance(item, Mapping):
+            return _map_tensors(function, dict(item))
+        if isinstance(item, PackedSequence):  # Its batch sizes stay on the CPU.
+            data, _, *orders = item
+            return PackedSequence(function(data), item.batch_sizes, *_map_tensors(function, orders))
         if dataclasses.is_dataclass(item) and not isinstance(item, type):
             clone = copy.copy(item)
             for field in dataclasses.fields(item):
@@ -121,4 +127,4 @@ def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -
             return clone
         return item
 
-    return pytree.tree_map(leaf, batch)
+    return pytree.tree_map(leaf, batch, is_leaf=lambda item: isinstance(item, PackedSequence))

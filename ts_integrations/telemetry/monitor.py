@@ -38,7 +38,8 @@ class _Tally:
 class Monitor:
     """A step lasts from one ``optimizer.step()`` to the next.
 
-    The first is left out, since its update allocates the state. So is any in which the model is evaluated.
+    The first is left out, since its update allocates the state. So is one with an evaluation, unless the
+    step before had one too: a teacher's forward pass looks the same, and is part of every step.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class Monitor:
         self._unread: collections.deque[tuple[Recording, float]] = collections.deque(maxlen=8)
         self._owed = 0.0  # Seconds of training that must pass before stalls are timed again.
         self._latest_stalls: dict[Cause, float] = {}
-        self._is_on = True
+        self._is_on, self._has_evaluated = True, False
 
     def step(self) -> None:
         with self._guarded():
@@ -115,11 +116,12 @@ class Monitor:
         self._updates += 1
         start, self._start = self._start, time.perf_counter()
         before, self._traffic = self._traffic, traffic.totals()
-        tokens, has_evaluated = self._tokens.take()
+        had_evaluated = self._has_evaluated
+        tokens, self._has_evaluated = self._tokens.take()
         recording = self._stop_recording()
         if self._updates == 1:
             time_loaders()
-        elif self._updates > 2 and not has_evaluated:
+        elif self._updates > 2 and (had_evaluated or not self._has_evaluated):
             seconds = self._start - start
             for tally in (self._recent, self._run):
                 tally.steps += 1
@@ -157,7 +159,7 @@ class Monitor:
             stalls = {cause: seconds / tally.timed_steps for cause, seconds in tally.stalls.items()}
         figures |= {f"{cause}_wait_seconds": seconds for cause, seconds in stalls.items()}
         if tally.tokens:
-            figures["tokens_per_second"] = tally.tokens.total() / tally.seconds
+            figures["tokens_per_second"] = max(tally.tokens.values()) / tally.seconds
             peak = (
                 peak_flops(torch.cuda.get_device_name(self._device)) if self._device.type == "cuda" else None
             )

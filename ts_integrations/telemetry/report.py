@@ -93,11 +93,9 @@ def summarize(model: nn.Module, config: OffloadConfig, device: torch.device, par
         )
     streamed = 0 if parts.weights is None else len(parts.weights.streamed)
     weights = f"weights of {streamed} of {parts.blocks} blocks stream from host RAM"
-    clauses.append(
-        weights + " until a step is measured" * (config.weights == "auto")
-        if streamed
-        else "weights on the GPU"
-    )
+    if config.weights == "auto":
+        weights += " until a step is measured"
+    clauses.append(weights if streamed else "weights on the GPU")
     if parts.activations is None:
         clauses.append("activations on the GPU")
     elif config.activations == "auto":

@@ -4,39 +4,22 @@ The model's own code goes on to shift the labels, flatten, call ``cross_entropy`
 ``num_items_in_batch``. So all of that stays as it is, and only ``cross_entropy`` is replaced.
 """
 
-import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch import nn
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
-from ts_integrations.errors import TrainStreamError, TrainStreamWarning, UnsupportedError
+from ts_integrations.errors import TrainStreamWarning, UnsupportedError
 from ts_integrations.offload import access, compiler
-from ts_integrations.offload.loss.chunks import Step, logits_of, row_losses
+from ts_integrations.offload.loss.chunks import Step, row_losses
+from ts_integrations.offload.loss.projection import Compute, Project, Projection
 
 _ELEMENTWISE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh"}
 _CASTS = {"float", "to", "type"}
-
-
-@dataclasses.dataclass
-class Projection:
-    """One call of a model's head."""
-
-    head: nn.Linear
-    dtype: torch.dtype
-    """That of the product, which autocast may have chosen."""
-    version: int
-    has_graph: bool
-    has_loss: bool = False
-    is_in_forward: bool = True
-
-    def operands(self, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        weight, bias = self.head.weight, self.head.bias
-        return hidden.to(self.dtype), weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
 
 
 class DeferredLogits(torch.Tensor):
@@ -49,9 +32,19 @@ class DeferredLogits(torch.Tensor):
     def __new__(
         cls, projection: Projection, hidden: torch.Tensor, dtype: torch.dtype, steps: tuple[Step, ...] = ()
     ) -> Self:
-        shape = (*hidden.shape[:-1], len(projection.head.weight))
+        shape = (*hidden.shape[:-1], len(projection.weight))
         logits: Self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=hidden.device)
         logits.projection, logits.hidden, logits.steps = projection, hidden, steps
+        return logits
+
+    @classmethod
+    def of(
+        cls, projection: Projection, hidden: torch.Tensor, dtype: torch.dtype, steps: tuple[Step, ...] = ()
+    ) -> torch.Tensor:
+        make = functools.partial(cls, projection, hidden, dtype, steps)
+        logits: torch.Tensor = Project.apply(  # type: ignore[no-untyped-call]
+            make, projection, steps, hidden, projection.weight, projection.bias
+        )
         return logits
 
     @classmethod
@@ -105,8 +98,8 @@ class DeferredLogits(torch.Tensor):
             return self._with(hidden[args[0]], self.dtype)
         return None
 
-    def _with(self, hidden: torch.Tensor, dtype: torch.dtype, *steps: Step) -> "DeferredLogits":
-        return DeferredLogits(self.projection, hidden, dtype, self.steps + steps)
+    def _with(self, hidden: torch.Tensor, dtype: torch.dtype, *steps: Step) -> torch.Tensor:
+        return self.of(self.projection, hidden, dtype, self.steps + steps)
 
     def _loss(
         self,
@@ -120,7 +113,6 @@ class DeferredLogits(torch.Tensor):
         has_extras = label_smoothing or any(value is not None for value in others.values())
         if has_extras or self.dim() != 2 or target.dtype != torch.int64 or target.shape != self.shape[:1]:
             return None
-        self._check_weight()
         steps = self.steps
         if torch.is_autocast_enabled(self.device.type) and self.dtype != torch.float32:
             steps += (torch.Tensor.float,)
@@ -140,28 +132,17 @@ class DeferredLogits(torch.Tensor):
                     f"This model applies {reason} to its logits before its loss, which chunked_loss cannot "
                     "do a few rows at a time. Set chunked_loss=False."
                 )
-            self._check_weight()
-            if projection.has_graph:
+            with torch.set_grad_enabled(self.requires_grad):
+                vars(self)["_value"] = Compute.apply(self, lambda: projection.logits(self.hidden, self.steps))  # type: ignore[no-untyped-call]
+            if self.requires_grad:
                 warnings.warn(
                     f"The logits were used ({reason}), so they are computed in full and chunked_loss saves "
                     "less memory. Use only the loss, or set chunked_loss=False.",
                     TrainStreamWarning,
                     stacklevel=2,
                 )
-            with (
-                torch.autocast(self.device.type, enabled=False),
-                torch.set_grad_enabled(projection.has_graph),
-            ):
-                vars(self)["_value"] = logits_of(*projection.operands(self.hidden), self.steps)
         value: torch.Tensor = vars(self)["_value"]
         return value
-
-    def _check_weight(self) -> None:
-        if self.projection.head.weight._version != self.projection.version:
-            raise TrainStreamError(
-                "chunked_loss did not keep these logits, and the weights have changed since their forward "
-                "pass. Use them before optimizer.step(), or set chunked_loss=False."
-            )
 
 
 def _keeps_rows_whole(index: object, dims: int) -> bool:

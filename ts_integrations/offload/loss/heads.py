@@ -13,21 +13,28 @@ from ts_integrations.errors import TrainStreamWarning, UnsupportedError
 from ts_integrations.offload import compiler
 from ts_integrations.offload.blocks import ancestors
 from ts_integrations.offload.calls import around_calls
-from ts_integrations.offload.loss.deferred import DeferredLogits, Projection
+from ts_integrations.offload.loss.deferred import DeferredLogits
+from ts_integrations.offload.loss.projection import Projection
+
+
+def causal_lms(model: nn.Module) -> list[Any]:
+    """Those of transformers, anywhere in `model`."""
+    return [m for m in model.modules() if _is_causal_lm(m) and m.get_output_embeddings() is not None]  # type: ignore[operator]
 
 
 def find_heads(model: nn.Module) -> list[nn.Linear]:
-    """Those of the causal language models of transformers in `model`. Raises unless all can be deferred."""
-    heads = {
-        head: type(module).__name__
-        for module in model.modules()
-        if _is_causal_lm(module) and (head := module.get_output_embeddings()) is not None  # type: ignore[operator]
-    }
+    """Raises unless there is one, and all can be deferred."""
+    heads = _heads_of(causal_lms(model))
     if not heads:
         raise UnsupportedError(
             f"chunked_loss works on the causal language models of transformers, and this "
             f"{type(model).__name__} holds none. Set chunked_loss=False."
         )
+    return heads
+
+
+def _heads_of(models: list[Any]) -> list[nn.Linear]:
+    heads = {model.get_output_embeddings(): type(model).__name__ for model in models}
     for head, owner in heads.items():
         if type(head) is not nn.Linear or "forward" in vars(head):
             raise UnsupportedError(
@@ -41,14 +48,14 @@ class ChunkedLoss:
     """Watches every module above a head, since PEFT calls the language model's ``forward`` directly."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._heads = find_heads(model)
+        self._models, heads = causal_lms(model), find_heads(model)
         self._projections: list[Projection] | None = None
         self._has_warned = False
         self._calls = [
             around_calls(module, self._around_model, in_compiled_code=True)
-            for module in ancestors(model, list(self._heads))
+            for module in ancestors(model, list(heads))
         ]
-        self._calls += [around_calls(head, self._around_head) for head in self._heads]
+        self._calls += [around_calls(head, self._around_head) for head in heads]
 
     def remove(self) -> None:
         while self._calls:
@@ -60,15 +67,16 @@ class ChunkedLoss:
         if not has_labels or self._projections is not None:
             yield
             return
+        heads = _heads_of(self._models)  # Resizing the vocabulary replaces them.
         projections: list[Projection] = []
         self._projections = projections
         try:
-            for head in self._heads:
+            for head in heads:
                 vars(head)["forward"] = functools.partial(self._defer, head)
             yield
         finally:
             self._projections = None
-            for head in self._heads:
+            for head in heads:
                 vars(head).pop("forward", None)
             for projection in projections:
                 projection.is_in_forward = False
@@ -87,10 +95,8 @@ class ChunkedLoss:
     @compiler.eager
     def _defer(self, head: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
         assert self._projections is not None
-        kind = hidden.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
-        self._projections.append(Projection(head, dtype, head.weight._version, torch.is_grad_enabled()))
-        return DeferredLogits(self._projections[-1], hidden, dtype)
+        self._projections.append(projection := Projection.of(head, hidden.device))
+        return DeferredLogits.of(projection, hidden, projection.dtype)
 
 
 def _is_causal_lm(module: nn.Module) -> bool:

@@ -1,0 +1,12 @@
+import pytest
+
+import ts_integrations as ts
+from ts_integrations.planning.bottlenecks import NAMES, relief
+
+
+@pytest.mark.parametrize("bottleneck", NAMES)
+@pytest.mark.parametrize("state_dtype", ["float32", "bfloat16", "int8"])
+def test_advice_never_names_an_option_that_is_in_force(bottleneck, state_dtype):
+    advice = relief(bottleneck, ts.OffloadConfig(state_dtype=state_dtype, chunked_loss=True))
+    assert advice.endswith(".")
+    assert not any(option in advice for option in (f"={state_dtype}", "chunked_loss", "overlap", "=auto"))
