@@ -117,6 +117,7 @@ def test_blocks_of_unequal_size_are_overestimated_more(sim, traced):
         ({"batch_size": 1, "seq_len": 1024}, {}),
         ({}, {"accumulation": 2}),
         ({}, {"chunked_loss": True}),
+        ({"dtype": torch.bfloat16}, {"chunked_loss": True}),
         ({}, {"gradients": False, "weights": False, "activations": 0.5}),
         ({"dtype": torch.bfloat16}, {"state_dtype": "int8", "weights": 0.5}),
     ],

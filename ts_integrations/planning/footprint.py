@@ -54,6 +54,8 @@ class Passage:
     lives: list[Life] = dataclasses.field(default_factory=list)
     saves: list[Saved] = dataclasses.field(default_factory=list)
     """In the order of saving. One that is saved twice is listed twice."""
+    save_blocks: list[int] = dataclasses.field(default_factory=list)
+    """For each of `saves`, how many blocks had ended by then."""
     uses: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     """When backward asked for which of `saves`."""
     gradients: list[tuple[int, Life]] = dataclasses.field(default_factory=list)

@@ -43,10 +43,9 @@ def replay(passage: Passage, rules: Rules) -> Outcome:
     }
     # The last downloads' sources are let go when backward has passed the block that sent them.
     last = max((saved.block or 0 for saved in leaving), default=0)
-    earlier = (
-        time for time, i in passage.uses if (block := passage.saves[i].block) is not None and block < last
+    drained = next(
+        (time for time, position in passage.uses if passage.save_blocks[position] < last), math.inf
     )
-    drained = next(earlier, math.inf)
     gone = {saved: gone.get(saved, drained) for _, saved, _ in sent}
     back = _recalls(passage, set(gone), rules.activation_window)
 
@@ -97,12 +96,11 @@ def _recalls(passage: Passage, sent: set[Saved], window: int) -> dict[Saved, int
     """When each is asked back: at its use, or when the use of a later one brings it within the window."""
     back: dict[Saved, int] = {}
     for time, position in passage.uses:
-        used = passage.saves[position]
-        back.setdefault(used, time)
+        back.setdefault(passage.saves[position], time)
         room, counted = window, set()
         for index in range(position - 1, -1, -1):
             saved = passage.saves[index]
-            if used.block is not None and saved.block is not None and saved.block < used.block - 1:
+            if passage.save_blocks[index] < passage.save_blocks[position] - 1:
                 break
             if saved in sent and saved not in counted:
                 counted.add(saved)

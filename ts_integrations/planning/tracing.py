@@ -114,7 +114,7 @@ class _Recorder(TorchDispatchMode):
         self._lives: dict[int, Life] = {}
         self._handles: weakref.WeakValueDictionary[tuple[int, range], _Handle] = weakref.WeakValueDictionary()
         self._block: int | None = None
-        self._ops_in_block = 0
+        self._ops_in_block = self._ended_blocks = 0
         self._unclaimed: list[Saved] = []
         for param in model.parameters():
             if param.requires_grad:
@@ -159,7 +159,7 @@ class _Recorder(TorchDispatchMode):
             saved.block, saved.queued = index, next(self._time)
         self._block, self._ops_in_block = index, 0
         yield
-        self._block = None
+        self._block, self._ended_blocks = None, self._ended_blocks + 1
 
     def _see(self, tensor: torch.Tensor) -> None:
         key, storage = storage_key(tensor), tensor.untyped_storage()
@@ -187,6 +187,7 @@ class _Recorder(TorchDispatchMode):
             if self._block is None:
                 self._unclaimed.append(saved)
         self.passage.saves.append(handle.saved)
+        self.passage.save_blocks.append(self._ended_blocks)
         return functools.partial(self._use, handle, len(self.passage.saves) - 1, geometry)
 
     def _use(self, handle: _Handle, position: int, geometry: Geometry) -> torch.Tensor:
