@@ -291,3 +291,22 @@ def test_unwrapping_to_the_cpu_needs_no_room_on_the_device(cuda, device_limit):
     ts.unwrap(ts.wrap(model, device=cuda), device="cpu")
     assert all(type(param) is nn.Parameter and param.is_cpu for param in model.parameters())
     assert_close(model, expected, atol=0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_inside_a_block_uploads_its_weights_once_for_backward(cuda, reentrant):
+    class Checkpointed(models.Block):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=reentrant)
+
+    def scenario(offload):
+        model = models.net(depth=0)
+        model.blocks.extend(Checkpointed(32) for _ in range(6))
+        model, _ = loops.build(offload, cuda, model=model, weights=True)
+        before = ts.transfer_stats()["upload_bytes"]["weights"]
+        loops.backward(model, 0)
+        matrices = sum(param.nbytes for param in model.blocks.parameters() if param.dim() > 1)
+        assert ts.transfer_stats()["upload_bytes"]["weights"] - before <= 2 * matrices
+        return loops.gradients(model)
+
+    assert_parity(scenario)

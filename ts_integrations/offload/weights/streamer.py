@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -89,7 +90,7 @@ class WeightStreamer:
             if index in self.streamed:
                 self._lend(index, stack)
             # Resident blocks too: saved under hooks, a weight shows as aliased and is not moved.
-            stack.enter_context(saved_tensors.intercept(self._save))
+            stack.enter_context(saved_tensors.intercept(functools.partial(self._save, index)))
             yield
 
     def _neighbour(self, index: int, direction: int) -> int | None:
@@ -122,19 +123,28 @@ class WeightStreamer:
         del self._loans[loan.key]
         loan.settle()
 
-    def _save(self, tensor: torch.Tensor, fallback: saved_tensors.Pack) -> saved_tensors.Saved:
+    def _reach_in_backward(self, block: int) -> None:
+        if self._backward_at != block:
+            self._approach(block, self._neighbour(block, -1))
+            self._backward_at = block
+
+    def _on_the_way_back(self, block: int, saved: saved_tensors.Saved) -> torch.Tensor:
+        self._reach_in_backward(block)
+        return saved()
+
+    def _save(self, running: int, tensor: torch.Tensor, fallback: saved_tensors.Pack) -> saved_tensors.Saved:
         could_be_lent = self._loans and saved_tensors.is_plain(tensor, LiveWeight)
         loan = self._loans.get(storage_key(tensor)) if could_be_lent else None
         if loan is None:
-            return fallback(tensor)
+            # A checkpoint inside the block saves only its inputs, and later runs the block's code unseen.
+            saved = fallback(tensor)
+            return functools.partial(self._on_the_way_back, running, saved) if self._loans else saved
         block, param, home = loan.block, loan.param, loan.home
         geometry, version = Geometry.of(tensor), param._version
 
         def unpack() -> torch.Tensor:
             saved_tensors.check_version(geometry, param._version, version)
-            if self._backward_at != block:
-                self._approach(block, self._neighbour(block, -1))
-                self._backward_at = block
+            self._reach_in_backward(block)
             return geometry.view(
                 home.load() if home in self._loaded.get(block, ()) else home.fetch(writable=False)
             )
