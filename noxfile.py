@@ -18,7 +18,7 @@ OLDEST_FRAMEWORKS = (
 )
 PACKAGES = ("torch", "transformers", "accelerate", "lightning", "pytorch-lightning", "trl", "peft")
 FRONT_DOORS = ("tests/lightning", "tests/transformers", "tests/accelerate", "tests/test_autoload.py")
-CORE = ("tests/offload", "tests/engine")
+CORE = ("tests/offload", "tests/engine", "tests/telemetry", "tests/cli")
 PRINT_VERSIONS = "import importlib.metadata as m, sys; print(*(f'{p}=={m.version(p)}' for p in sys.argv[1:]))"
 
 nox.options.default_venv_backend = "venv"

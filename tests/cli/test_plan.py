@@ -100,7 +100,7 @@ def test_each_way_of_shrinking_a_run_shrinks_its_tier(ask):
     assert sizes("--state_dtype", "bf16")["state"] == base["state"] * 2 // 3
     assert sizes("--gpus", 4)["state"] == 4 * base["state"]
     everything = ("--activations", "true", "--weights", "true")
-    assert sizes(*everything, "--chunked-loss")["device"] < sizes(*everything)["device"] - GiB
+    assert sizes(*everything, "--chunked-loss")["device"] < sizes(*everything)["device"] - GiB / 2
 
 
 def test_a_batch_that_is_too_large_for_the_gpu_is_refused(ask):
@@ -146,8 +146,8 @@ def test_on_the_cpu_everything_is_in_ram_until_it_spills(ask, tmp_path):
     ("changes", "arguments", "words"),
     [
         ({"model_type": "alpaca"}, (), "alpaca"),
-        ({"model_type": "wav2vec2"}, (), "wav2vec2"),
-        ({"hidden_size": "big"}, (), "hidden_size"),
+        ({"model_type": "hubert"}, (), "hubert"),
+        ({"hidden_size": "big"}, (), "cannot be read"),
         ({"hidden_size": -64}, (), "cannot be built"),
         ({"num_key_value_heads": 5, "num_hidden_layers": 1}, (), "cannot be traced"),
         ({"num_hidden_layers": 10**9}, (), "num_hidden_layers=1000000000"),

@@ -58,7 +58,7 @@ def footprint_of(recipe: Recipe, options: OffloadConfig) -> tuple[Footprint, Rec
         reason = "Its sizes may be inconsistent, or its shapes may depend on the data."
         with _explained(f"{recipe.model} cannot be traced without its weights", reason):
             step = functools.partial(loss_of, recipe, config)
-            with _without_masks() if recipe.batch_size == 1 else contextlib.nullcontext():
+            with _masks(is_padded=recipe.batch_size > 1):
                 return trace_step(model, step, options, recipe.mixed_precision), recipe
 
 
@@ -168,14 +168,15 @@ def _require(package: str) -> Any:
 
 
 @contextlib.contextmanager
-def _without_masks() -> Iterator[None]:
-    """transformers makes no mask for one whole sequence, but cannot see that in fake tensors."""
+def _masks(is_padded: bool) -> Iterator[None]:
+    """transformers makes a mask only where there is padding, and cannot see that in fake tensors."""
     functions = _require("transformers.masking_utils").ALL_MASK_ATTENTION_FUNCTIONS
     stock = functions["sdpa"]
 
     def mask(**arguments: Any) -> Any:
         window = arguments.get("local_size")
-        return stock(**arguments) if window is not None and window <= arguments["kv_length"] else None
+        is_needed = is_padded or (window is not None and window <= arguments["kv_length"])
+        return stock(**{**arguments, "allow_is_causal_skip": False}) if is_needed else None
 
     functions.register("sdpa", mask)
     try:

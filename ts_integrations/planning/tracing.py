@@ -35,10 +35,11 @@ _GRANULE = 512  # Of CUDA's caching allocator.
 _MOST_OPS_IN_BLOCK = 20_000
 _FORMULAS = {
     **flop_registry,
-    aten._scaled_dot_product_flash_attention_for_cpu: flop_registry[aten._scaled_dot_product_flash_attention],
-    aten._scaled_dot_product_flash_attention_for_cpu_backward: flop_registry[
-        aten._scaled_dot_product_flash_attention_backward
-    ],
+    # Attention is two products of the queries' size by the keys' length, and five in backward.
+    aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, *_, **__: 4 * q.numel() * k.shape[-2],
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: (
+        lambda grad, q, k, *_, **__: 10 * q.numel() * k.shape[-2]
+    ),
     aten._grouped_mm: lambda left, right, *_, **__: 2 * left.numel() * right.shape[-1],
 }
 
