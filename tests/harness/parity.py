@@ -31,29 +31,25 @@ def assert_same_bits(actual, expected):
 
 
 @contextlib.contextmanager
+def _moving(expected):
+    """Fails unless, inside the block, bytes move for each direction and purpose."""
+    native_jobs.finish()
+    before = ts.transfer_stats()
+    yield
+    native_jobs.finish()
+    after = ts.transfer_stats()
+    for direction, purpose in expected:
+        assert after[direction][purpose] > before[direction][purpose], f"no {direction} of {purpose}"
+
+
 def offloading(*purposes):
     """Fails unless, inside the block, bytes of each purpose crossed the link in their usual direction."""
-    native_jobs.finish()
-    before = ts.transfer_stats()
-    yield
-    native_jobs.finish()
-    after = ts.transfer_stats()
-    for purpose in purposes:
-        direction = "upload_bytes" if purpose == "weights" else "download_bytes"
-        assert after[direction][purpose] > before[direction][purpose], f"no {purpose} were offloaded"
+    return _moving([("upload_bytes" if p == "weights" else "download_bytes", p) for p in purposes])
 
 
-@contextlib.contextmanager
 def spilling(*purposes):
     """Fails unless, inside the block, bytes of each purpose went to disk and came back."""
-    native_jobs.finish()
-    before = ts.transfer_stats()
-    yield
-    native_jobs.finish()
-    after = ts.transfer_stats()
-    for purpose in purposes:
-        for direction in ("disk_write_bytes", "disk_read_bytes"):
-            assert after[direction][purpose] > before[direction][purpose], f"no {direction} of {purpose}"
+    return _moving([(way, p) for p in purposes for way in ("disk_write_bytes", "disk_read_bytes")])
 
 
 def assert_parity(scenario, *, moves=("gradients", "weights"), **tolerances):

@@ -25,7 +25,6 @@ _DTYPES = {
     **dict.fromkeys(("float16", "fp16"), torch.float16),
 }
 _OPTIONS = [field.name for field in dataclasses.fields(OffloadConfig)]
-_SWITCHES = ("--overlap", "--chunked-loss", "--telemetry")
 _HELP = {
     "device_memory": "Of one GPU, such as 24GiB. By default this machine's, which may be no GPU at all.",
     "host_memory": "The host's RAM, such as 128GiB. By default, what is free here.",
@@ -35,6 +34,9 @@ _RAM_SHARE = 0.9  # What state may fill it up to, where the rest spills. The pro
 
 def _normal(word: str) -> str:
     return word.replace("_", "-").lower()
+
+
+_SWITCHES = [f"--{_normal(name)}" for name, value in vars(OffloadConfig()).items() if isinstance(value, bool)]
 
 
 class _Command(click.Command):

@@ -15,7 +15,7 @@ from ts_integrations.config import OffloadConfig, format_bytes
 from ts_integrations.planning import bottlenecks
 from ts_integrations.planning.footprint import Footprint, Workload
 from ts_integrations.planning.hardware import Hardware
-from ts_integrations.planning.planner import Plan, spell
+from ts_integrations.planning.planner import Plan, spell, spell_value
 from ts_integrations.planning.timing import MATMUL_SHARE, Estimate
 
 _BAR_WIDTH = 30
@@ -91,7 +91,9 @@ def show(answer: Answer) -> None:
     if not plan.fits:
         say(f"It does not fit: it {'. It also '.join(map(str, plan.shortfalls))}.", "bold red")
         for options in plan.remedies:
-            flags = " ".join(f"--{pair.replace('_', '-', 1).replace('=', ' ')}" for pair in _pairs(options))
+            flags = " ".join(
+                f"--{name.replace('_', '-')} {spell_value(name, options[name])}" for name in options
+            )
             say(f"It fits with {flags}{' (lossy)' if 'state_dtype' in options else ''}")
         if not plan.remedies:
             say("No change of offloading options makes it fit.")
@@ -113,10 +115,6 @@ def show(answer: Answer) -> None:
 
 def _plain(value: object) -> object:
     return value if isinstance(value, int | str | None) else str(value).removeprefix("torch.")
-
-
-def _pairs(options: dict[str, Any]) -> list[str]:
-    return [spell({name: value}) for name, value in options.items()]
 
 
 def _count(number: float) -> str:
@@ -168,9 +166,7 @@ def _table(answer: Answer) -> Table:
 
 def _timing(answer: Answer, estimate: Estimate) -> list[str]:
     rates, passage = answer.hardware.rates, answer.footprint.passage
-    matmul = (
-        passage is not None and passage.computes_in_16_bits and rates.matmul_16bit
-    ) or rates.matmul_float32
+    matmul = rates.matmul(passage is not None and passage.computes_in_16_bits)
     assumed = [f"{MATMUL_SHARE:.0%} of {matmul / 1e12:.3g} TFLOP/s", f"{_count(rates.update)} updates/s"]
     if "copies" in estimate.parts and rates.upload:
         assumed.append(f"a link of {rates.upload / 1e9:.3g} GB/s")
@@ -202,9 +198,7 @@ def _hints(answer: Answer) -> str:
 
 def _switches(config: OffloadConfig) -> dict[str, str]:
     options = config.to_dict()
-    options |= {
-        name: spell({name: options[name]}).split("=")[1] for name in options if name.endswith("_memory")
-    }
+    options |= {name: spell_value(name, options[name]) for name in options if name.endswith("_memory")}
     keywords = ", ".join(
         f"{name}={json.dumps(v) if isinstance(v, str) else v}" for name, v in options.items()
     )

@@ -14,6 +14,7 @@ from ts_integrations.planning.hardware import Hardware
 from ts_integrations.planning.planner import plan, spell
 from ts_integrations.runtime import device_memory
 from ts_integrations.runtime.cpus import local_ranks
+from ts_integrations.runtime.host_memory import round_up
 from ts_integrations.runtime.ram import available_ram
 
 
@@ -44,5 +45,5 @@ def check_fits(
     raise BudgetError(
         f"Before any batch, this run {'. It also '.join(map(str, result.shortfalls))}. {advice} "
         "Otherwise free some memory or train fewer parameters. `trainstream plan` shows what batches add.",
-        -(-result.shortfalls[0].needed >> 20) << 20,
+        round_up(result.shortfalls[0].needed, 1 << 20),
     )

@@ -20,6 +20,9 @@ class Rates:
     """Bytes."""
     disk_write: float | None = None
 
+    def matmul(self, in_16_bits: bool) -> float:
+        return (in_16_bits and self.matmul_16bit) or self.matmul_float32
+
 
 TYPICAL_RATES = Rates(
     upload=22e9,
@@ -49,7 +52,7 @@ class Hardware:
         return self.device != "cpu"
 
 
-# Dense 16-bit TFLOP/s with float32 accumulation, from NVIDIA's data sheets. The first match counts.
+# Nominal dense 16-bit TFLOP/s with float32 accumulation, none of them measured. The first match counts.
 _PEAKS = {
     "B200": 2250,
     "H[12]00 NVL": 835,

@@ -14,6 +14,7 @@ from ts_integrations.planning.memory import Bytes, Tiers
 from ts_integrations.planning.placement import USABLE, Demand, Placement, place, safe_placement
 from ts_integrations.planning.replay import largest_block
 from ts_integrations.planning.timing import Estimate, estimate
+from ts_integrations.runtime.host_memory import round_up
 
 _MiB = 1 << 20
 _PLACES = {"device": "device memory", "host": "host RAM", "disk": "disk space"}
@@ -64,19 +65,15 @@ def plan(footprint: Footprint, workload: Workload, hardware: Hardware, config: O
 
 def spell(options: dict[str, Any]) -> str:
     """As ``--optim_args`` takes them."""
+    return ",".join(f"{name}={spell_value(name, value)}" for name, value in options.items())
 
-    def word(name: str, value: Any) -> str:
-        if name.endswith("_memory") and value % _MiB == 0:
-            return f"{value >> 30}GiB" if value % (1 << 30) == 0 else f"{value >> 20}MiB"
-        return (
-            "+".join(value)
-            if isinstance(value, list)
-            else str(value).lower()
-            if isinstance(value, bool)
-            else str(value)
-        )
 
-    return ",".join(f"{name}={word(name, value)}" for name, value in options.items())
+def spell_value(name: str, value: Any) -> str:
+    if name.endswith("_memory") and value % _MiB == 0:
+        return f"{value >> 30}GiB" if value % (1 << 30) == 0 else f"{value >> 20}MiB"
+    if isinstance(value, list):
+        return "+".join(value)
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _plan(footprint: Footprint, workload: Workload, hardware: Hardware, config: OffloadConfig) -> Plan:
@@ -150,7 +147,7 @@ def _remedies(
     footprint: Footprint, workload: Workload, hardware: Hardware, config: OffloadConfig, refused: Plan
 ) -> Iterator[dict[str, Any]]:
     """The smallest changes that fit, the lossless ones first."""
-    budgets = {s.budget: math.ceil(s.needed / _MiB) * _MiB for s in refused.shortfalls if s.budget}
+    budgets = {s.budget: round_up(s.needed, _MiB) for s in refused.shortfalls if s.budget}
     changes: list[dict[str, Any]] = [{name: size} for name, size in budgets.items()]
     if hardware.has_gpu:
         changes += [{name: "auto"} for name in ("gradients", "activations", "weights")]

@@ -37,7 +37,7 @@ def compute_rates(device: torch.device) -> Figures:
 
 
 def disk_rates(folder: Path) -> Figures:
-    """With as many requests under way as the disk tier has. Without direct I/O, this times the cache."""
+    """With several requests under way. Without direct I/O, this times the cache."""
     piece, lanes, pieces = 4 * _MiB, 4, 64
     file = SpillFile(folder, pieces * piece)
     buffers = host_memory.allocate_many([piece] * lanes, torch.uint8, Purpose.STAGING, None)

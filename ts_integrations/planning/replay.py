@@ -27,10 +27,6 @@ class Outcome(NamedTuple):
     working: int
     sent_activations: int
 
-    @property
-    def peak(self) -> int:
-        return self.activations + self.gradients + self.working
-
 
 @functools.lru_cache(maxsize=64)  # A search for remedies comes back to the same few rules.
 def replay(passage: Passage, rules: Rules) -> Outcome:

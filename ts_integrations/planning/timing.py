@@ -37,7 +37,7 @@ def estimate(
     passage, rates, (batches, ranks) = footprint.passage, hardware.rates, workload
     if passage is None:
         return None
-    matmul = (passage.computes_in_16_bits and rates.matmul_16bit) or rates.matmul_float32
+    matmul = rates.matmul(passage.computes_in_16_bits)
     matmul *= MATMUL_SHARE / (1 if hardware.has_gpu else ranks)
     forward = passage.forward_operations / matmul
     parts = {"compute": batches * (forward + passage.backward_operations / matmul)}

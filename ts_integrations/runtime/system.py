@@ -9,6 +9,8 @@ import threading
 from pathlib import Path
 from typing import TypeVar
 
+from ts_integrations.runtime import cgroups
+
 _Map = TypeVar("_Map", bound=mmap.mmap)
 
 DIRECT_ALIGNMENT = 4096
@@ -67,10 +69,7 @@ def is_in_ram(descriptor: int) -> bool:
 
 
 def _table(path: str) -> list[list[str]]:
-    try:
-        return [line.split() for line in Path(path).read_text(errors="replace").splitlines()]
-    except OSError:
-        return []
+    return [line.split() for line in cgroups.read(Path(path)).splitlines()]
 
 
 def bypass_cache(descriptor: int) -> bool:
