@@ -33,5 +33,9 @@ class DiskError(TrainStreamError):
         self.needed_bytes = needed_bytes
 
 
+class RankError(TrainStreamError):
+    """Another rank holds a shard of the optimizer state, and has died or cannot be reached."""
+
+
 class TrainStreamWarning(UserWarning):
     """Training goes on with the same result, but more slowly or in more memory than it could."""

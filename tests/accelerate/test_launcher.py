@@ -103,7 +103,7 @@ def test_a_plugins_options_are_laid_over_the_block_and_its_config_replaces_it(wr
         ("trainstream_config: {}\ntrainstream-config: false", "NO", "given twice"),
         ("trainstream_config:\nweights: true", "NO", "unknown keys.*weights"),
         ("trainstream_config:", "DEEPSPEED", "cannot run with DeepSpeed.*MULTI_GPU"),
-        ("trainstream_config:", "FSDP", "cannot run with FSDP.*MULTI_GPU"),
+        ("trainstream_config:\nfsdp_config: {fsdp_version: 1}", "FSDP", "cannot run with FSDP1.*MULTI_GPU"),
         ("trainstream_config:", "XLA", "CUDA or the CPU.*XLA"),
     ],
 )

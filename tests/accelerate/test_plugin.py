@@ -64,7 +64,7 @@ def test_an_accelerator_that_did_not_ask_stays_stock_beside_one_that_did(cuda):
         ("fp8_enabled", True, "fp8.*Use bf16"),
         (
             "parallelism_config",
-            types.SimpleNamespace(total_size=4, dp_replicate_size=2),
+            types.SimpleNamespace(non_data_parallel_size=2),
             "parallelism_config",
         ),
     ],

@@ -116,6 +116,13 @@ class ProcessGroup(dist.ProcessGroup):
 
     _allgather_base = all_gather_single
 
+    def all_gather_single_coalesced(self, outputs, tensors, *args, **kwargs):
+        for output, tensor in zip(outputs, tensors, strict=True):
+            self.all_gather_single(output, tensor)
+        return _finished(outputs)
+
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+
     def barrier(self, opts=None):
         self._gloo.barrier().wait()
         torch.cuda.current_stream().synchronize()  # NCCL's is an all-reduce that the host waits for.

@@ -90,6 +90,9 @@ class DeviceProperties:
     memory_bus_width: int = 5120
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
+    pci_domain_id: int = 0xFFFF
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
     uuid: str = "00000000-0000-0000-0000-000000000000"
 
 
@@ -105,7 +108,9 @@ def install(devices: int) -> None:
         _cudart=_runtime(),
         _exchange_device=_exchange_device,
         _maybe_exchange_device=lambda index: _exchange_device(index),  # Dynamo tells them apart by identity.
-        _get_device_properties=lambda index: DeviceProperties(torch.cuda.mem_get_info(index)[1]),
+        _get_device_properties=lambda index: DeviceProperties(
+            torch.cuda.mem_get_info(index)[1], pci_bus_id=index
+        ),
     )
     vars(torch.cuda.graphs).update(_cuda_isCurrentStreamCapturing=lambda: False)
     _patch_storage()

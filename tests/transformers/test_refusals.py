@@ -19,7 +19,6 @@ pytestmark = pytest.mark.usefixtures("cuda")
     ("name", "value", "message"),
     [
         ("deepspeed", "zero3.json", "DeepSpeed.*Remove --deepspeed"),
-        ("fsdp", True, "FSDP.*Remove --fsdp"),
         ("_n_gpu", 2, "DataParallel.*torchrun"),
     ],
 )
@@ -38,7 +37,7 @@ def test_another_way_of_spreading_the_model_is_refused(name, value, message):
         ("fp8_enabled", True, "Use bf16"),
         ("device", torch.device("mps"), "mps.*CUDA or the CPU.*--use_cpu"),
         ("parallelism_config", ParallelismConfig(tp_size=2), "parallelism_config that splits"),
-        ("parallelism_config", ParallelismConfig(dp_replicate_size=2, dp_shard_size=2), "parallelism_config"),
+        ("parallelism_config", ParallelismConfig(dp_shard_size=2, cp_size=2), "parallelism_config"),
     ],
 )
 def test_what_the_launcher_has_chosen_is_checked_too(monkeypatch, name, value, message):

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ts_integrations import seams
+from ts_integrations import preparing, seams
 from ts_integrations.accelerate import checkpoints
 from ts_integrations.accelerate.patching import around
 from ts_integrations.accelerate.plugin import TrainStreamPlugin
@@ -91,6 +91,15 @@ def _prepare(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
         )
     prepared = original(self, *args, **kwargs)
     if session := session_of(self):
+        if self.is_fsdp2:  # Only now are the parameters the ones that will train.
+            items = prepared if len(args) > 1 else [prepared]
+            for item in items:
+                if isinstance(item, nn.Module):
+                    session.add_model(item, None)
+            for item in items:
+                if any(item is each for each in self._optimizers):
+                    session.add_optimizer(item.optimizer)
+                    preparing.rebind(item)
         session.report_ready()
     return prepared
 
@@ -104,7 +113,8 @@ def _prepare_model(
     **kwargs: Any,
 ) -> Any:
     """Place the model before Accelerate's ``model.to(device)``, which then has nothing left to move."""
-    if session := session_of(self):
+    if (session := session_of(self)) and not self.is_fsdp2:
+        preparing.prefer_bucket_views(self, self.trainstream_plugin.config)
         places = self.device_placement if device_placement is None else device_placement
         session.add_model(model, self.device if places else None)
     return original(self, model, device_placement, *args, **kwargs)
@@ -123,7 +133,8 @@ def _prepare_optimizer(
         inner = optimizer
         while isinstance(inner, module.AcceleratedOptimizer):
             inner = inner.optimizer
-        session.add_optimizer(inner)
+        if not self.is_fsdp2:
+            session.add_optimizer(inner)
         device_placement = False  # Otherwise Accelerate copies the optimizer's state to the device.
     return original(self, optimizer, device_placement, *args, **kwargs)
 

@@ -82,7 +82,9 @@ def _export(block: object, loaded: Any) -> None:
                 "give the script's Accelerator a TrainStreamPlugin."
             )
         if loaded.distributed_type:  # YAML reads an unquoted NO as false, which Accelerate lets pass.
-            setups.check_distributed_type(loaded.distributed_type.value)
+            # Accelerate's default has changed, so without a version the launched process decides.
+            version = (loaded.fsdp_config or {}).get("fsdp_version", 2)
+            setups.check_distributed_type(loaded.distributed_type.value, version)
     launch.export(config)
 
 

@@ -64,6 +64,7 @@ def _offload_options(command: Callable[..., int]) -> Callable[..., int]:
 )
 @click.option("--accumulation", type=click.IntRange(1, 1 << 20), default=1, help="Batches in a step.")
 @click.option("--gpus", type=click.IntRange(1, 64), default=1, help="DDP ranks on one host.")
+@click.option("--nodes", type=click.IntRange(1, 1 << 16), default=1, help="Hosts, each with --gpus ranks.")
 @click.option("--dtype", type=click.Choice(list(_DTYPES)), help="Of the weights. By default, the config's.")
 @click.option("--mixed-precision", type=click.Choice(["no", *list(_DTYPES)[2:]]), help="Autocast.")
 @click.option("--lora-rank", type=click.IntRange(1, 1 << 16), help="Train PEFT's LoRA adapters only.")
@@ -71,14 +72,14 @@ def _offload_options(command: Callable[..., int]) -> Callable[..., int]:
 @click.option("--gradient-checkpointing", is_flag=True, help="Recompute each block in backward.")
 @_offload_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def plan(as_json: bool, accumulation: int, gpus: int, **given: Any) -> int:
+def plan(as_json: bool, accumulation: int, gpus: int, nodes: int, **given: Any) -> int:
     """Say whether MODEL will train with AdamW, and where its bytes go.
 
     MODEL is a Hub id or a folder. Only its config is read, and no GPU is needed. The exit code is 0 if it
     fits, 1 if it does not, and 2 for bad input.
     """
     options = {name: value for name in _OPTIONS if (value := given.pop(name)) is not None}
-    workload = Workload(accumulation, gpus)
+    workload = Workload(accumulation, gpus, nodes)
     asked = OffloadConfig(**options)
     hardware, is_measured = _machine(asked, gpus)
     config = asked.replace(device=None, host_memory=None)

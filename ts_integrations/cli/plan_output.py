@@ -50,6 +50,7 @@ def as_json(answer: Answer) -> dict[str, Any]:
         **recipe,
         "accumulation": answer.workload.accumulation,
         "gpus": answer.workload.ranks,
+        "nodes": answer.workload.nodes,
         "parameters": sum(weight.numel for weight in weights),
         "trained_parameters": sum(weight.numel for weight in weights if weight.trains),
         "options": answer.config.to_dict(),
@@ -57,6 +58,7 @@ def as_json(answer: Answer) -> dict[str, Any]:
             f"{tier}_bytes": {**kinds, "total": sum(kinds.values()), "available": capacity}
             for tier, (kinds, capacity) in answer.tiers.items()
         },
+        "traffic_bytes": plan.traffic._asdict(),
         "blocks": answer.footprint.blocks,
         "resident_blocks": plan.placement.resident_blocks,
         "shortfalls": [
@@ -104,6 +106,9 @@ def show(answer: Answer) -> None:
     say("It fits." + (detail if answer.hardware.has_gpu else ""), "bold green")
     if answer.hardware.has_gpu and (plan.host["weights"] or plan.host["activations"]):
         say("Host RAM peaks in the first step, which offloads all that it can while it is measured.")
+    if plan.traffic.network:
+        down, up, network = map(format_bytes, plan.traffic)
+        say(f"In a step, each rank downloads {down}, uploads {up} and sends {network} to other ranks.")
     if plan.estimate is not None:
         say()
         for line in _timing(answer, plan.estimate):
@@ -122,7 +127,7 @@ def _count(number: float) -> str:
 
 
 def _heading(answer: Answer) -> str:
-    recipe, weights, (batches, ranks) = answer.recipe, answer.footprint.weights, answer.workload
+    recipe, weights, (batches, ranks, nodes) = answer.recipe, answer.footprint.weights, answer.workload
     facts = [f"{_count(sum(weight.numel for weight in weights))} {_plain(recipe.dtype)} parameters"]
     if recipe.lora_rank is not None:
         facts.append(f"{_count(sum(weight.numel for weight in weights if weight.trains))} trained")
@@ -133,6 +138,7 @@ def _heading(answer: Answer) -> str:
     extras = {
         f"{batches} batches a step": batches > 1,
         f"{ranks} GPUs": ranks > 1,
+        f"on each of {nodes} hosts": nodes > 1,
         f"{_plain(recipe.mixed_precision)} autocast": recipe.mixed_precision is not None,
         "gradient checkpointing": recipe.gradient_checkpointing,
     }
@@ -146,7 +152,7 @@ def _table(answer: Answer) -> Table:
         table.add_column(justify=justify, no_wrap=True)
     titles = {
         "device": "Each GPU" if answer.workload.ranks > 1 else "GPU",
-        "host": "Host RAM",
+        "host": "Each host" if answer.workload.nodes > 1 else "Host RAM",
         "disk": "Disk",
     }
     for tier, (kinds, capacity) in answer.tiers.items():

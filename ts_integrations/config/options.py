@@ -24,6 +24,7 @@ _READERS: dict[str, Callable[[object], object]] = {
     "activations": values.share,
     "weights": values.share,
     "overlap": values.switch,
+    "shard": values.switch,
     "state_dtype": values.state_dtype,
     "offload_dir": values.folder,
     "device": values.device,
@@ -48,6 +49,7 @@ class OffloadConfig:
     activations: bool | float | Auto = "auto"
     weights: bool | float | Auto = "auto"
     overlap: bool = True
+    shard: bool = True
     state_dtype: StateDtype = "float32"
     offload_dir: Path | None = None
     device: torch.device | None = None

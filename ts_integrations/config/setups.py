@@ -9,7 +9,7 @@ from ts_integrations.config.options import OffloadConfig
 from ts_integrations.errors import ConfigError, UnsupportedError
 
 _DATA_PARALLEL = ("NO", "MULTI_GPU", "MULTI_CPU")
-_SHARDERS = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM"}
+_SHARDERS = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
 
 
 def check_device(device: object, config: OffloadConfig, *, chooser: str, choose_with: str) -> None:
@@ -34,9 +34,9 @@ def is_same_device(given: torch.device, device: torch.device) -> bool:
 
 def check_accelerator(accelerator: Any) -> None:
     """`accelerator` is Accelerate's, which a transformers Trainer has too."""
-    check_distributed_type(accelerator.distributed_type.value)
+    check_distributed_type(accelerator.distributed_type.value, 2 if accelerator.is_fsdp2 else 1)
     parallelism = accelerator.parallelism_config
-    if parallelism is not None and parallelism.total_size != parallelism.dp_replicate_size:
+    if parallelism is not None and parallelism.non_data_parallel_size > 1:
         refuse_sharding("a parallelism_config that splits the model or its sequences", "Remove it")
     if accelerator.fp8_enabled:
         raise UnsupportedError(
@@ -45,7 +45,11 @@ def check_accelerator(accelerator: Any) -> None:
         )
 
 
-def check_distributed_type(name: str) -> None:
+def check_distributed_type(name: str, fsdp_version: object) -> None:
+    if name == "FSDP":
+        if str(fsdp_version) != "2":
+            refuse_fsdp1("Set fsdp_version to 2, or launch with distributed_type MULTI_GPU")
+        return
     if name in _SHARDERS:
         refuse_sharding(_SHARDERS[name], "Launch with distributed_type NO or MULTI_GPU")
     if name not in _DATA_PARALLEL:
@@ -53,6 +57,14 @@ def check_distributed_type(name: str) -> None:
             f"trainstream works with CUDA or the CPU, and distributed_type is {name}. "
             f"Use one of {', '.join(_DATA_PARALLEL)}, or train without trainstream."
         )
+
+
+def check_engines(model: nn.Module) -> None:
+    """Refuse a model that is inside another package's engine."""
+    if any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__):
+        refuse_sharding("DeepSpeed", "Leave out deepspeed.initialize")
+    if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+        refuse_fsdp1("Shard with torch.distributed.fsdp.fully_shard")
 
 
 def check_loading(model: nn.Module) -> None:
@@ -66,6 +78,13 @@ def check_loading(model: nn.Module) -> None:
                 f"device_map has placed this model on {', '.join(sorted(places))}, and trainstream places "
                 "the weights itself. Load the model on the CPU, without device_map."
             )
+
+
+def refuse_fsdp1(remedy: str) -> NoReturn:
+    raise UnsupportedError(
+        "trainstream cannot run with FSDP1, which keeps flat copies of the weights and swaps them in and out "
+        f"of the parameters. It works with FSDP2 and with DDP. {remedy}."
+    )
 
 
 def refuse_sharding(title: str, remedy: str) -> NoReturn:

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ts_integrations.config import OffloadConfig
+from ts_integrations.config import OffloadConfig, setups
 from ts_integrations.engine.engine import Engine, engine_of
 from ts_integrations.errors import TrainStreamError, TrainStreamWarning, UnsupportedError
-from ts_integrations.offload import support
+from ts_integrations.offload import replicas, support
+from ts_integrations.offload.dtensors import local_of, spread_like
 from ts_integrations.offload.loss import causal_lms
 from ts_integrations.offload.optimizer import OffloadedOptimizer, check_optimizer, revert
 from ts_integrations.offload.standin import StandIn
@@ -47,6 +48,7 @@ def wrap(
     """
     if not isinstance(model, nn.Module):
         raise UnsupportedError(f"wrap takes a torch.nn.Module first, not a {type(model).__name__}.")
+    setups.check_engines(model)
     module = _innermost(model)
     engine = engine_of(module)
     if config is None and engine is not None:
@@ -86,6 +88,8 @@ def unwrap(model: ModelT, *, device: torch.device | str | None = None) -> ModelT
     for param in model.parameters():
         if isinstance(param.grad, StandIn):
             param.grad = param.grad.materialize()
+        elif isinstance(piece := local_of(param.grad), StandIn):
+            param.grad = spread_like(param, piece.materialize())
     for optimizer in engine.offloaders.optimizers:
         if isinstance(optimizer, OffloadedOptimizer):
             revert(optimizer)
@@ -146,6 +150,7 @@ def _innermost(model: nn.Module) -> nn.Module:
             "process for each GPU with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES."
         )
     if isinstance(model, nn.parallel.DistributedDataParallel):
+        replicas.note(model, "module", model.module)  # It may be older than the import of this package.
         return _innermost(model.module)
     inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else _innermost(inner)

@@ -21,6 +21,7 @@ from ts_integrations.offload import casts, fused_attention, saved_tensors, suppo
 from ts_integrations.offload.activations import DiskDepot, HostDepot, Tape
 from ts_integrations.offload.blocks import require_blocks, resolve_blocks
 from ts_integrations.offload.calls import BlockCalls, Observer
+from ts_integrations.offload.dtensors import is_dtensor
 from ts_integrations.offload.loss import ChunkedLoss, find_heads
 from ts_integrations.offload.optimizer import convert
 from ts_integrations.offload.weights import WeightStreamer
@@ -56,6 +57,12 @@ class Engine:
         self._calls: BlockCalls | None = None
         self._trains = self._has_stepped = False
         self.monitor: Monitor | None = None
+        self._is_sharded = any(map(is_dtensor, model.parameters()))
+        if self._is_sharded and config.weights not in ("auto", False):
+            raise ConfigError(
+                f"weights={config.weights} was given, and FSDP2 decides where this model's weights live. "
+                "Leave it out. To keep them in host RAM, give fully_shard offload_policy=CPUOffloadPolicy()."
+            )
         if config.chunked_loss:
             find_heads(model)
         self.check_fits(optimizers, replacing)
@@ -150,7 +157,9 @@ class Engine:
         for name in ("activations", "weights"):
             if getattr(config, name) not in ("auto", False):
                 require_blocks(self.blocks, f"{name}={getattr(config, name)}")
-        if config.device is None:  # Whatever the user has left on the CPU stays there.
+        if (
+            config.device is None and not self._is_sharded
+        ):  # Whatever the user has left on the CPU stays there.
             self.blocks = [block for block in self.blocks if all(p.is_cuda for p in block.parameters())]
         if self.blocks and config.activations:
             share = True if config.activations == "auto" else config.activations
@@ -163,7 +172,8 @@ class Engine:
             self._stop()
             raise
         tensors = itertools.chain(self.model.parameters(), self.model.buffers())
-        if config.device is not None and any(tensor.device != self.device for tensor in tensors):
+        is_elsewhere = not self._is_sharded and any(tensor.device != self.device for tensor in tensors)
+        if config.device is not None and is_elsewhere:
             self.model.to(self.device)  # Streamed weights already count as being there.
         # Without blocks, the model itself is what the governor measures.
         blocks = self.blocks or [self.model]
@@ -276,6 +286,9 @@ class Engine:
 
 def _compute_device(model: nn.Module, config: OffloadConfig) -> torch.device:
     current = support.cuda_device(model.parameters())
+    meshes = (param.device_mesh for param in model.parameters() if is_dtensor(param))  # type: ignore[attr-defined]
+    if current is None and any(mesh.device_type == "cuda" for mesh in meshes):  # FSDP2's own CPU offload.
+        current = torch.device("cuda", torch.cuda.current_device())
     if config.device is None or config.device.type == "cpu":
         return config.device or current or torch.device("cpu")
     if not torch.cuda.is_available():

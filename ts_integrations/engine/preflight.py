@@ -1,5 +1,6 @@
 """Asks the planner, before anything is allocated, whether a run is hopeless whatever its batches."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,14 +9,15 @@ from torch.optim import Optimizer
 
 from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import BudgetError
+from ts_integrations.offload.dtensors import is_dtensor
 from ts_integrations.offload.optimizer.kinds import is_adam
 from ts_integrations.planning.footprint import Footprint, Workload
 from ts_integrations.planning.hardware import Hardware
 from ts_integrations.planning.planner import plan, spell
 from ts_integrations.runtime import device_memory
-from ts_integrations.runtime.cpus import local_ranks
 from ts_integrations.runtime.host_memory import round_up
 from ts_integrations.runtime.ram import available_ram
+from ts_integrations.runtime.ranks import local_ranks, world_size
 
 
 def check_fits(
@@ -37,7 +39,9 @@ def check_fits(
         device_memory=device_memory.capacity(device) if device.type == "cuda" else None,
         host_memory=None if ram is None else ram + ranks * held_bytes,
     )
-    result = plan(footprint, Workload(ranks=ranks), hardware, config)
+    # Any rank may turn out to share the state, unless FSDP2 has divided the parameters already.
+    config = config.replace(shard=False) if any(map(is_dtensor, model.parameters())) else config
+    result = plan(footprint, Workload(ranks=ranks, nodes=math.ceil(world_size() / ranks)), hardware, config)
     if result.fits:
         return
     ways = [f"with {spell(options)}" for options in result.remedies]

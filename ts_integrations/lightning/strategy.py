@@ -14,6 +14,7 @@ from ts_integrations.lightning.checkpoints import DefaultCheckpointIO
 from ts_integrations.lightning.fabric import FabricLifecycle
 from ts_integrations.lightning.namespaces import NAMESPACES, Namespace, namespace_of
 from ts_integrations.lightning.trainer import TrainerLifecycle
+from ts_integrations.runtime import ranks
 
 if TYPE_CHECKING:
     _AnyStrategy = Any  # Every namespace's Trainer and Fabric accepts it.
@@ -79,6 +80,13 @@ class TrainStreamStrategy(_AnyStrategy):  # type: ignore[misc]
             self._become_strategy()
         super()._configure_launcher()
 
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if devices := getattr(
+            self, "parallel_devices", None
+        ):  # Lightning's launchers set no variable for it.
+            ranks.declare_local_ranks(len(devices))
+
     def _become_strategy(self) -> None:
         # DDPStrategy is wrong for one device: it would shuffle through a DistributedSampler, and
         # Tuner.scale_batch_size refuses it.
@@ -100,9 +108,12 @@ class TrainStreamStrategy(_AnyStrategy):  # type: ignore[misc]
             initialize(device=devices[0])
             return
         is_interactive = hasattr(sys, "ps1") or sys.flags.interactive
-        initialize(
-            **cluster, **{"start_method": "fork" if is_interactive else "popen", **self._ddp_arguments}
-        )
+        defaults = {
+            "start_method": "fork" if is_interactive else "popen",
+            # Gradients then stay in DDP's buckets, and each rank downloads only its part.
+            "gradient_as_bucket_view": self.config.shard,
+        }
+        initialize(**cluster, **defaults | self._ddp_arguments)
         self.num_nodes, self._layer_sync = num_nodes, layer_sync
         (self._set_world_ranks if namespace.is_fabric else self.set_world_ranks)()
 

@@ -26,7 +26,7 @@ def resolve_blocks(model: nn.Module, blocks: Blocks | None) -> list[nn.Module]:
     if blocks is None:
         return find_blocks(model)
     if all(isinstance(block, str) for block in blocks):
-        classes = {type(module).__name__.lower(): type(module).__name__ for module in model.modules()}
+        classes = {kind.__name__.lower(): kind.__name__ for kind in map(_kind, model.modules())}
         for name in map(str, blocks):
             if name.lower() not in classes:
                 raise ConfigError(
@@ -34,7 +34,7 @@ def resolve_blocks(model: nn.Module, blocks: Blocks | None) -> list[nn.Module]:
                     f"Choose from: {', '.join(sorted(classes.values()))}."
                 )
         names = {str(name).lower() for name in blocks}
-        chosen = [module for module in model.modules() if type(module).__name__.lower() in names]
+        chosen = [module for module in model.modules() if _kind(module).__name__.lower() in names]
     else:
         chosen = list(dict.fromkeys(block for block in blocks if isinstance(block, nn.Module)))
         if strangers := set(chosen) - set(model.modules()):
@@ -87,11 +87,11 @@ def _stack(module: nn.Module) -> list[nn.Module]:
     if not isinstance(module, _CONTAINERS):
         return []
     items = _weighted(module)
-    counts = collections.Counter(type(item) for item in items)
+    counts = collections.Counter(map(_kind, items))
     composites = [item for item in items if any(item.children())]
     if isinstance(module, nn.ModuleList) and len(items) > 1 and len(composites) == len(items):
         return items  # Hybrid models interleave layers of several classes.
-    repeated = [item for item in items if counts[type(item)] > 1]
+    repeated = [item for item in items if counts[_kind(item)] > 1]
     if composites:
         return [item for item in repeated if item in composites]
     return repeated
@@ -101,10 +101,16 @@ def _is_stage(item: nn.Module) -> bool:
     """Whether most of it is a sequence of like, composite layers."""
     for container in (item, *item.children()):
         layers = _weighted(container) if isinstance(container, nn.ModuleList | nn.Sequential) else []
-        is_uniform = len({type(layer) for layer in layers}) == 1 and all(any(m.children()) for m in layers)
+        is_uniform = len(set(map(_kind, layers))) == 1 and all(any(m.children()) for m in layers)
         if is_uniform and 2 * _size(container) > _size(item):
             return True
     return False
+
+
+def _kind(module: nn.Module) -> type:
+    """FSDP2 gives each module that it shards a new class, derived from the module's own."""
+    kind = type(module)
+    return kind.__bases__[-1] if kind.__bases__[0].__name__ == "FSDPModule" else kind
 
 
 def _weighted(module: nn.Module) -> list[nn.Module]:

@@ -17,6 +17,10 @@ class Layout(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> Self:
         return cls(tensor.shape, tensor.stride(), tensor.dtype)
 
+    @classmethod
+    def flat(cls, numel: int, dtype: torch.dtype) -> Self:
+        return cls(torch.Size([numel]), (1,), dtype)
+
     @property
     def numel(self) -> int:
         return math.prod(self.shape)

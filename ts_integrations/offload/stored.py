@@ -1,6 +1,7 @@
 """Tensors whose values are on disk or in blocks of int8, and that look like ordinary CPU tensors."""
 
 import concurrent.futures
+import functools
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any, NoReturn
@@ -34,9 +35,14 @@ class StoredValue:
 
     device = _CPU
 
-    def __init__(self, layout: Layout, place: Extent | torch.Tensor, blocks: Encoding | None = None) -> None:
-        """With `blocks`, `place` holds the value in that encoding, and `layout` is of float32."""
-        self.layout, self.place, self._blocks = layout, place, blocks
+    def __init__(
+        self, layout: Layout, place: Extent | torch.Tensor, blocks: Encoding | None = None, position: int = 0
+    ) -> None:
+        """With `blocks`, `place` holds the value in that encoding, and `layout` is of float32.
+
+        `position` is that of its first element, if it is a part of a larger tensor.
+        """
+        self.layout, self.place, self._blocks, self._position = layout, place, blocks, position
         self.last_use: Future[Any] | None = None
         """A background job that reads or writes it."""
 
@@ -45,8 +51,8 @@ class StoredValue:
         """As the host kernel takes it."""
         encoding = self._blocks or ENCODINGS[self.layout.dtype]
         if isinstance(self.place, Extent):
-            return DiskArray(self.place, encoding)
-        return bytes_as_array(self.place, encoding, self.layout.numel)
+            return DiskArray(self.place, encoding, self._position)
+        return bytes_as_array(self.place, encoding, self.layout.numel, self._position)
 
     def show(self) -> torch.Tensor:
         """A tensor with this value, through which it can also be changed."""
@@ -93,10 +99,7 @@ class StoredValue:
 
     def assign(self, tensor: torch.Tensor) -> None:
         """Store a tensor of this shape, with whatever strides."""
-        tensor = tensor.detach()
-        if isinstance(tensor, StandIn):
-            tensor = tensor.view_of(tensor.backing.fetch(writable=False))
-        self.store(self.layout._replace(dtype=tensor.dtype).flatten(tensor))
+        self.store(flattened(tensor, self.layout))
 
     def settle(self) -> None:
         """Wait until it may be overwritten."""
@@ -121,8 +124,6 @@ class StoredValue:
 class StoredTensor(StandIn):
     """What ``optimizer.state`` shows. ``torch.save`` brings these into RAM one at a time."""
 
-    backing: StoredValue
-
     @property
     def data(self) -> torch.Tensor:
         return self.detach()
@@ -145,12 +146,20 @@ class StoredTensor(StandIn):
     def __reduce_ex__(self, protocol: object) -> Any:
         if self.geometry is not None:
             return super().__reduce_ex__(protocol)
-        return lazy_save.reduce(self.backing.layout, self.backing.fetch)
+        return lazy_save.reduce(self.backing.layout, functools.partial(self.backing.fetch, writable=False))
+
+
+def flattened(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """The elements in the order of `layout`, in the tensor's own dtype."""
+    tensor = tensor.detach()
+    if isinstance(tensor, StandIn):
+        tensor = tensor.view_of(tensor.backing.fetch(writable=False))
+    return layout._replace(dtype=tensor.dtype).flatten(tensor)
 
 
 def _refuse(what: str) -> NoReturn:
     raise UnsupportedError(
-        f"{what} needs a tensor's memory, but this optimizer state is on disk or compressed. "
+        f"{what} needs a tensor's memory, but this optimizer state is on disk, compressed or sharded. "
         "Use a .clone() of it."
     )
 

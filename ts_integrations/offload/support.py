@@ -8,7 +8,9 @@ from typing import NoReturn
 import torch
 from torch import nn
 
+from ts_integrations.config import setups
 from ts_integrations.errors import UnsupportedError
+from ts_integrations.offload.dtensors import local_of
 from ts_integrations.offload.layout import is_dense
 from ts_integrations.offload.weights import home_of
 
@@ -22,7 +24,7 @@ def check_model(model: nn.Module, trained: Iterable[torch.Tensor]) -> None:
     ids = {id(param) for param in trained if param.requires_grad}
     for name, param in model.named_parameters():
         if id(param) in ids:
-            check_parameter(param, name)
+            check_parameter(local_of(param), name)
         elif param.is_meta:
             _check_device(param, name)
     for name, module in model.named_modules():
@@ -33,6 +35,8 @@ def check_model(model: nn.Module, trained: Iterable[torch.Tensor]) -> None:
 
 
 def check_parameter(param: torch.Tensor, name: str | None = None) -> None:
+    if getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False):
+        setups.refuse_fsdp1("Shard with torch.distributed.fsdp.fully_shard")
     if isinstance(param, nn.UninitializedParameter):
         _refuse(None, name, "belongs to a lazy module", "Run one forward pass first, to give it a shape.")
     _check_device(param, name)

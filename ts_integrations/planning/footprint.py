@@ -8,6 +8,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import nn
 
+from ts_integrations.config import OffloadConfig
+from ts_integrations.offload.dtensors import local_of
 from ts_integrations.offload.weights import movable_weights
 
 
@@ -81,7 +83,7 @@ class Footprint:
         owners = {id(p): i for i, params in enumerate(movable_weights(model, blocks)) for p in params}
         weights = [
             Weight(
-                p.numel(),
+                local_of(p).numel(),
                 p.dtype,
                 p.requires_grad and (trained is None or id(p) in trained),
                 owners.get(id(p)),
@@ -113,3 +115,8 @@ class Workload(NamedTuple):
     accumulation: int = 1
     ranks: int = 1
     """Of DDP, on this host."""
+    nodes: int = 1
+
+    def shards(self, config: OffloadConfig) -> int:
+        """Among how many ranks the state and the update are divided."""
+        return self.ranks * self.nodes if config.shard else 1

@@ -8,6 +8,7 @@ import torch
 from ts_integrations.config import OffloadConfig
 from ts_integrations.offload.activations.slabs import next_slab_bytes
 from ts_integrations.offload.optimizer.buckets import update_bucket_bytes
+from ts_integrations.offload.optimizer.sharding import part_of
 from ts_integrations.offload.optimizer.slot import columns_of
 from ts_integrations.planning.footprint import Footprint, Weight, Workload
 from ts_integrations.planning.placement import Placement, share_of, streamed_blocks, weight_bytes
@@ -46,10 +47,12 @@ def with_gpu(footprint: Footprint, workload: Workload, config: OffloadConfig, pl
     if workload.accumulation > 1:  # A gradient that is added on the host is cloned for the way.
         clone = min(window, max(footprint.gradient_sizes, default=0))
         summed += placement.held_gradients + clone if config.gradients else gradient_bytes
+    # As views of DDP's buckets, the last batch's gradients take no room of their own.
+    passing = min(outcome.gradients, window) if workload.shards(config) > 1 else outcome.gradients
     device = {
         "weights": footprint.fixed_weight_bytes
         + weight_bytes(footprint.block_weights, placement.resident_blocks),
-        "gradients": outcome.gradients + summed,
+        "gradients": passing + summed,
         "activations": outcome.activations,
         "working": outcome.working,
     }
@@ -57,14 +60,14 @@ def with_gpu(footprint: Footprint, workload: Workload, config: OffloadConfig, pl
     streamed = streamed_blocks(footprint.blocks, placement.resident_blocks)
     host = {
         "weights": sum(weight.nbytes for weight in footprint.weights if weight.block in streamed),
-        "gradients": gradient_bytes,
+        "gradients": _own_gradient_bytes(footprint, workload, config),
         "activations": 0,
     }
     while host["activations"] < outcome.sent_activations:
         host["activations"] += next_slab_bytes(host["activations"])
     resident = [weight for weight in footprint.weights if weight.trains and weight.block not in streamed]
     mirrored = {id(weight) for weight in resident if weight.dtype == torch.float32}
-    host["state"], on_disk = _divide_state(footprint, config, sum(host.values()), mirrored)
+    host["state"], on_disk = _divide_state(footprint, workload, config, sum(host.values()), mirrored)
     slots = piece * (workload.accumulation > 1 and bool(config.gradients))
     if len(mirrored) < len(resident) or (resident and on_disk):
         slots += update_bucket_bytes(config, gradient_bytes)
@@ -80,7 +83,7 @@ def without_gpu(footprint: Footprint, workload: Workload, config: OffloadConfig)
         footprint, Rules(share_of(share, footprint.blocks), 0, 0, 0 if spills_gradients else math.inf)
     )
     summed = gradient_bytes if workload.accumulation > 1 and not spills_gradients else 0
-    in_ram, on_disk = _divide_state(footprint, config, 0, set())
+    in_ram, on_disk = _divide_state(footprint, workload, config, 0, set())
     host = {
         "weights": footprint.fixed_weight_bytes + sum(footprint.block_weights),
         "gradients": outcome.gradients + summed + _ddp_bucket_bytes(footprint, workload),
@@ -99,6 +102,27 @@ def without_gpu(footprint: Footprint, workload: Workload, config: OffloadConfig)
     return Tiers({}, host, disk, outcome.sent_activations)
 
 
+def own_part(weight: Weight, workload: Workload, config: OffloadConfig) -> Weight:
+    """What the first rank updates. No other has more."""
+    shards = workload.shards(config)
+    return (
+        weight
+        if shards == 1
+        else weight._replace(numel=len(part_of(weight.numel, 0, shards, config.state_dtype)))
+    )
+
+
+def updated_bytes(footprint: Footprint, workload: Workload, config: OffloadConfig) -> int:
+    """Of the weights that one rank updates."""
+    return sum(own_part(weight, workload, config).nbytes for weight in footprint.weights if weight.trains)
+
+
+def _own_gradient_bytes(footprint: Footprint, workload: Workload, config: OffloadConfig) -> int:
+    """Until a step has been measured, batches that DDP does not reduce are summed on the host, whole."""
+    is_summed = workload.shards(config) > 1 and workload.accumulation > 1 and bool(config.gradients)
+    return updated_bytes(footprint, workload, config) + is_summed * sum(footprint.gradient_sizes)
+
+
 def state_bytes(weight: Weight, config: OffloadConfig) -> int:
     """Moments, and a 16-bit weight's master."""
     columns = columns_of(weight.dtype, config.state_dtype).values()
@@ -107,7 +131,11 @@ def state_bytes(weight: Weight, config: OffloadConfig) -> int:
 
 def _ddp_bucket_bytes(footprint: Footprint, workload: Workload) -> int:
     """Not in a lower bound, since ranks need not use DDP."""
-    return sum(footprint.gradient_sizes) if workload.ranks > 1 and footprint.passage is not None else 0
+    return (
+        sum(footprint.gradient_sizes)
+        if workload.ranks * workload.nodes > 1 and footprint.passage is not None
+        else 0
+    )
 
 
 def _replayed(footprint: Footprint, rules: Rules) -> Outcome:
@@ -115,14 +143,14 @@ def _replayed(footprint: Footprint, rules: Rules) -> Outcome:
 
 
 def _divide_state(
-    footprint: Footprint, config: OffloadConfig, others: int, mirrored: set[int]
+    footprint: Footprint, workload: Workload, config: OffloadConfig, others: int, mirrored: set[int]
 ) -> tuple[int, int]:
     """Bytes in RAM and on disk. State gets what `others` leave of ``host_memory``."""
     room = math.inf if config.offload_dir is None else (config.host_memory or 0) - others
     in_ram = on_disk = 0
     for weight in footprint.weights:
-        state = state_bytes(weight, config)
-        need = state + weight.nbytes * (id(weight) in mirrored)
+        state = state_bytes(part := own_part(weight, workload, config), config)
+        need = state + part.nbytes * (id(weight) in mirrored)
         if in_ram + need <= room:
             in_ram += need
         else:

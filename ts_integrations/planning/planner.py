@@ -14,6 +14,7 @@ from ts_integrations.planning.memory import Bytes, Tiers
 from ts_integrations.planning.placement import USABLE, Demand, Placement, place, safe_placement
 from ts_integrations.planning.replay import largest_block
 from ts_integrations.planning.timing import Estimate, estimate
+from ts_integrations.planning.traffic import Traffic, step_traffic
 from ts_integrations.runtime.host_memory import round_up
 
 _MiB = 1 << 20
@@ -48,6 +49,8 @@ class Plan:
     remedies: list[dict[str, Any]]
     """Each is a change of options with which the run fits."""
     estimate: Estimate | None
+    traffic: Traffic
+    """Of one rank, in each step after the first."""
 
     @property
     def fits(self) -> bool:
@@ -105,7 +108,8 @@ def _plan(footprint: Footprint, workload: Workload, hardware: Hardware, config: 
         )
         check("host", offloaded, config.host_memory, "host_memory")
     check("disk", sum(disk.values()), hardware.disk_space)
-    timing = None if shortfalls else estimate(footprint, workload, hardware, config, placement, later)
+    traffic = step_traffic(footprint, workload, config, placement, later)
+    timing = None if shortfalls else estimate(footprint, workload, hardware, config, traffic, later)
     return Plan(
         device=device,
         host=host,
@@ -114,6 +118,7 @@ def _plan(footprint: Footprint, workload: Workload, hardware: Hardware, config: 
         shortfalls=shortfalls,
         remedies=[],
         estimate=timing,
+        traffic=traffic,
     )
 
 

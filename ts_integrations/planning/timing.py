@@ -6,7 +6,7 @@ from ts_integrations.config import OffloadConfig
 from ts_integrations.planning.footprint import Footprint, Workload
 from ts_integrations.planning.hardware import Hardware
 from ts_integrations.planning.memory import Tiers, state_bytes
-from ts_integrations.planning.placement import Placement
+from ts_integrations.planning.traffic import Traffic
 
 MATMUL_SHARE = 0.6
 """Of the rate of a large matrix product, which a whole model is taken to reach."""
@@ -30,11 +30,11 @@ def estimate(
     workload: Workload,
     hardware: Hardware,
     config: OffloadConfig,
-    placement: Placement,
+    traffic: Traffic,
     tiers: Tiers,
 ) -> Estimate | None:
     """None without a passage, or without a rate that the run depends on."""
-    passage, rates, (batches, ranks) = footprint.passage, hardware.rates, workload
+    passage, rates, (batches, ranks, _) = footprint.passage, hardware.rates, workload
     if passage is None:
         return None
     matmul = rates.matmul(passage.computes_in_16_bits)
@@ -44,17 +44,14 @@ def estimate(
 
     gradients = sum(footprint.gradient_sizes)
     touched = sum(2 * state_bytes(weight, config) for weight in footprint.weights) + 3 * gradients
-    parts["update"] = ranks * touched / (_FLOAT32_UPDATE_BYTES * rates.update)
+    parts["update"] = ranks * touched / workload.shards(config) / (_FLOAT32_UPDATE_BYTES * rates.update)
     beside_compute, after_compute = parts["compute"], parts["update"]
     if hardware.has_gpu:
         if rates.upload is None or rates.download is None:
             return None
-        repeated = (gradients - placement.held_gradients) * bool(config.gradients)
-        down = batches * tiers.sent_activations + gradients + (batches - 1) * repeated
-        up = batches * (tiers.sent_activations + 2 * tiers.host["weights"])
         # Activations go down in forward and come up in backward, so the two do not hide each other.
         both = batches * tiers.sent_activations * (1 / rates.upload + 1 / rates.download)
-        parts["copies"] = max(down / rates.download, up / rates.upload, both)
+        parts["copies"] = max(traffic.download / rates.download, traffic.upload / rates.upload, both)
         beside_compute = max(beside_compute, parts["copies"])
     if any(tiers.disk.values()):
         if rates.disk_read is None or rates.disk_write is None:
@@ -64,5 +61,6 @@ def estimate(
         parts["disk"] = tiers.disk["state"] * round_trip + spilled
         beside_compute = max(beside_compute, spilled)
         after_compute = max(after_compute, tiers.disk["state"] * round_trip)
-    hidden = min(forward, after_compute) if config.overlap and hardware.has_gpu else 0.0
+    overlaps = config.overlap and hardware.has_gpu and workload.shards(config) == 1
+    hidden = min(forward, after_compute) if overlaps else 0.0
     return Estimate(beside_compute + after_compute - hidden, parts)

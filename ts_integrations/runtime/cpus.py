@@ -8,14 +8,7 @@ import re
 import sys
 
 from ts_integrations.runtime import cgroups
-
-# The launchers nearest to this process come first: torchrun under srun starts more ranks than SLURM knows.
-_RANK_COUNT_VARIABLES = (
-    "LOCAL_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MV2_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-)
+from ts_integrations.runtime.ranks import local_ranks, natural
 
 
 def default_threads() -> int:
@@ -29,24 +22,10 @@ def default_threads() -> int:
     return max(1, share)
 
 
-def local_ranks() -> int:
-    """The number of training processes on this host, according to the launcher."""
-    for name in _RANK_COUNT_VARIABLES:
-        if count := _natural(os.environ.get(name)):
-            return count
-    return _slurm_tasks_on_this_node() or 1
-
-
-def _slurm_tasks_on_this_node() -> int | None:
-    # Only srun sets this, so a batch script that runs a single process is not counted as several.
-    # "4(x2),3" means four tasks on each of two nodes and three on the next.
-    layout = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
-    node = _natural(os.environ.get("SLURM_NODEID")) or 0
-    for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", layout):
-        node -= int(repeats or 1)
-        if node < 0:
-            return int(tasks)
-    return None
+def parse_list(listing: str) -> set[int]:
+    """The CPUs in a listing such as ``0-3,8``."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", listing)
+    return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
 
 
 def _cpus_of_all_ranks(allowed: int, ranks: int) -> int:
@@ -74,8 +53,8 @@ def _cpuset_size() -> int | None:
         listing = cgroups.read(folder / "cpuset.cpus.effective") or cgroups.read(
             folder / "cpuset.effective_cpus"
         )
-        if spans := re.findall(r"(\d+)(?:-(\d+))?", listing):
-            sizes.append(sum(int(last or first) - int(first) + 1 for first, last in spans))
+        if listed := parse_list(listing):
+            sizes.append(len(listed))
     return min(sizes, default=None)
 
 
@@ -87,11 +66,7 @@ def _cgroup_quota() -> float | None:
             cgroups.read(folder / "cpu.cfs_quota_us"),
             cgroups.read(folder / "cpu.cfs_period_us"),
         ]
-        quota, period = _natural(fields[0]), _natural(fields[-1])
+        quota, period = natural(fields[0]), natural(fields[-1])
         if quota and period:
             limits.append(quota / period)
     return min(limits, default=None)
-
-
-def _natural(text: str | None) -> int | None:
-    return int(text) if text and text.strip().isdecimal() else None

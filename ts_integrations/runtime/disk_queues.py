@@ -28,6 +28,8 @@ def _io_threads() -> ThreadPoolExecutor:
 class DiskArray(NamedTuple):
     extent: Extent
     encoding: Encoding
+    position: int = 0
+    """Of its first element, in the tensor that it is a part of."""
 
 
 class Span(NamedTuple):
@@ -79,7 +81,9 @@ class DiskRing:
         self._finish_oldest()
         self._taken += 1
         return [
-            bytes_as_array(memory, span.array.encoding, span.stop - span.start, span.start)
+            bytes_as_array(
+                memory, span.array.encoding, span.stop - span.start, span.array.position + span.start
+            )
             for span, memory in self._placed(self._taken - 1)
         ]
 

@@ -15,7 +15,7 @@ import torch
 
 from ts_integrations.config import format_bytes
 from ts_integrations.errors import TrainStreamWarning
-from ts_integrations.runtime import system
+from ts_integrations.runtime import numa, system
 from ts_integrations.runtime.link import Link
 from ts_integrations.runtime.traffic import Purpose
 
@@ -52,6 +52,8 @@ def allocate_many(
     sizes = [round_up(numel * dtype.itemsize, ALIGNMENT) for numel in numels]
     region = system.map_memory(_Region, max(sum(sizes), 1))
     region.pid = os.getpid()
+    if (seat := numa.seat(None if link is None else link.device)) is not None:
+        system.prefer_node(region, seat.node)
     tensors, offset = [], 0
     with torch.inference_mode(False):
         if link is not None:

@@ -5,6 +5,7 @@ import ctypes
 import errno
 import mmap
 import os
+import platform
 import threading
 from pathlib import Path
 from typing import TypeVar
@@ -16,6 +17,8 @@ _Map = TypeVar("_Map", bound=mmap.mmap)
 DIRECT_ALIGNMENT = 4096
 """Direct I/O takes addresses, offsets and lengths that are multiples of this."""
 _MADV_PAGEOUT = 21
+_MBIND = {"x86_64": 237, "aarch64": 235}  # glibc has no wrapper for it.
+_MPOL_PREFERRED = 1
 _seeking = threading.Lock()
 
 
@@ -34,6 +37,17 @@ def _advise(memory: mmap.mmap, advice: str) -> None:
     if hasattr(mmap, advice) and hasattr(memory, "madvise"):
         with contextlib.suppress(OSError):  # Advice changes speed and sharing, never contents.
             memory.madvise(getattr(mmap, advice))
+
+
+def prefer_node(memory: mmap.mmap, node: int) -> None:
+    """Take these pages from a NUMA node for as long as it has room. Call it before they are touched."""
+    if platform.system() == "Linux" and (call := _MBIND.get(platform.machine())):
+        mask = (ctypes.c_uint64 * (node // 64 + 1))(*[0] * (node // 64), 1 << node % 64)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        arguments = call, address, len(memory), _MPOL_PREFERRED, ctypes.addressof(mask), 64 * len(mask) + 1, 0
+        ctypes.CDLL(None).syscall(
+            *map(ctypes.c_ulong, arguments)
+        )  # Containers may refuse. It is only advice.
 
 
 def trim_heap() -> None:

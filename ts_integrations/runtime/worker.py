@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -9,6 +10,7 @@ from typing import TypeVar
 import torch
 
 from ts_integrations.errors import DiskError, TrainStreamError
+from ts_integrations.runtime import numa
 from ts_integrations.runtime.cpus import default_threads
 from ts_integrations.runtime.native import HostPool, choose_instruction_set
 from ts_integrations.runtime.stalls import exempt_thread
@@ -23,14 +25,23 @@ class Worker:
     """
 
     def __init__(self, threads: int | None) -> None:
-        self.threads = threads or default_threads()
+        self._threads = threads
         self._instruction_set = choose_instruction_set(None)  # A bad one is refused now, not in mid-step.
         self._executor = ThreadPoolExecutor(1, "trainstream-update", exempt_thread)
         self._failure: BaseException | None = None
         self._process: int | None = None
 
+    @property
+    def threads(self) -> int:
+        seat = numa.seat()
+        near = sys.maxsize if seat is None else max(len(seat.cpus) // seat.ranks, 1)
+        return self._threads or min(default_threads(), near)
+
     @functools.cached_property
     def pool(self) -> HostPool:
+        """For jobs. The pool's threads inherit the CPUs of the thread that starts them."""
+        if (seat := numa.seat()) is not None and self.threads <= len(seat.cpus):
+            os.sched_setaffinity(0, seat.cpus)  # Of this thread alone.
         return HostPool(self.threads, self._instruction_set)
 
     def submit(self, job: Callable[[], T], device: torch.device | None) -> Future[T]:
@@ -54,8 +65,12 @@ class Worker:
 
     def fail(self, error: BaseException) -> None:
         """Treat an error on another thread as a job's, and raise it."""
-        self._failure = error
+        self.poison(error)
         self.check()
+
+    def poison(self, error: BaseException) -> None:
+        """Refuse all later work, since this error has cut a change of the state short."""
+        self._failure = self._failure or error
 
     def _run(self, job: Callable[[], T], device: torch.device | None) -> T:
         self.check()
@@ -72,4 +87,4 @@ def _explain(failure: BaseException) -> TrainStreamError:
     outcome = "Weights and optimizer state may be partly updated. Restart from the last checkpoint."
     if isinstance(failure, DiskError):
         return DiskError(f"{failure} {outcome}", failure.needed_bytes)
-    return TrainStreamError(f"A background job failed ({failure!r}). {outcome}")
+    return TrainStreamError(f"An update or a background job failed ({failure!r}). {outcome}")

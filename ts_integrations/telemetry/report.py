@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from ts_integrations.config import OffloadConfig, format_bytes
+from ts_integrations.offload import replicas
 from ts_integrations.offload.activations import Tape
+from ts_integrations.offload.dtensors import local_of
 from ts_integrations.offload.optimizer.core import Core
 from ts_integrations.offload.standin import StandIn
 from ts_integrations.offload.weights import WeightStreamer, home_of
@@ -48,8 +50,8 @@ def measure(model: nn.Module, parts: Parts) -> MemoryReport:
                 host["weights"] += home.layout.nbytes
                 device["weights"] += home.device_bytes
             else:
-                (host if tensor.is_cpu else device)["weights"] += tensor.nbytes
-            grad = tensor.grad if tensor.is_leaf else None
+                (host if tensor.is_cpu else device)["weights"] += local_of(tensor).nbytes
+            grad = local_of(tensor.grad) if tensor.is_leaf else None
             if grad is not None and not isinstance(grad, StandIn) and not grad.is_sparse:
                 (host if grad.is_cpu else device)["gradients"] += grad.nbytes
     for core in parts.optimizers:
@@ -72,6 +74,10 @@ def summarize(model: nn.Module, config: OffloadConfig, device: torch.device, par
         count = sum(param.numel() for param in trained)
         moments = "" if config.state_dtype == "float32" else f" with {config.state_dtype} moments"
         place = _place_of_state(config, parts.optimizers[0])
+        if (ranks := parts.optimizers[0].ranks) > 1:
+            place += f", sharded over {ranks} ranks"
+        elif any(map(replicas.ddp_of, trained)):
+            place += ", whole on each rank"
         clauses.append(
             f"optimizer state of {count:,} parameters{moments} {place}, updated on {threads} CPU threads"
         )

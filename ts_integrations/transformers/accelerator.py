@@ -13,7 +13,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.optim import Optimizer
 
-from ts_integrations import seams
+from ts_integrations import preparing, seams
 from ts_integrations.engine import Engine, find_engine, wrap
 from ts_integrations.errors import UnsupportedError
 from ts_integrations.transformers import refusals
@@ -51,6 +51,8 @@ class OffloadingAccelerator(Accelerator):  # type: ignore[misc]
 
     def place(self, model: nn.Module, *, trains: bool = True) -> None:
         """Put the model on the device as far as it fits. Options that it was wrapped with before stay."""
+        if self.is_fsdp2 and trains:
+            return  # FSDP2 places it, in `prepare`.
         refusals.check_placement(model, self.device)
         engine = find_engine(model)
         wrapped = None if engine is None else engine.config
@@ -68,23 +70,33 @@ class OffloadingAccelerator(Accelerator):  # type: ignore[misc]
             if other is not model and (engine := find_engine(other)) is not None:
                 engine.close(torch.device("cpu"))
 
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super().prepare(*args, **kwargs)
+        if self.is_fsdp2:  # Only now are the parameters the ones that will train.
+            for item in prepared if len(args) > 1 else [prepared]:
+                if isinstance(item, nn.Module):
+                    engine = find_engine(item)
+                    self._offloaded.add(
+                        wrap(item, config=self._request.config(None if engine is None else engine.config))
+                    )
+                elif isinstance(item, AcceleratedOptimizer) and self._attach(item.optimizer):
+                    preparing.rebind(item)
+        return prepared
+
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
         if device_placement is not False and (model not in self._offloaded or find_engine(model) is None):
             self.place(model, trains=not evaluation_mode)
+        preparing.prefer_bucket_views(self, self._request.config())
         return super().prepare_model(model, device_placement=False, evaluation_mode=evaluation_mode)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         raw = optimizer
         while isinstance(raw, AcceleratedOptimizer):
             raw = raw.optimizer
-        engine = self._engine_for(raw)
-        if raw not in engine.offloaders.optimizers:
-            wrap(engine.model, raw)
+        if not self.is_fsdp2 and self._attach(raw):
             optimizer = raw  # An older wrapper would go on calling the stock step.
-            if self.is_main_process:
-                sys.stderr.write(engine.summary() + "\n")  # transformers hides its log below warnings.
         # With placement on, Accelerate would carry the whole state to the device.
         return super().prepare_optimizer(optimizer, device_placement=False)
 
@@ -92,6 +104,16 @@ class OffloadingAccelerator(Accelerator):  # type: ignore[misc]
         for engine in self._engines():
             engine.announce_backward(self.sync_gradients)
         super().backward(loss, **kwargs)
+
+    def _attach(self, optimizer: Optimizer) -> bool:
+        """Whether it is new to its model."""
+        engine = self._engine_for(optimizer)
+        if optimizer in engine.offloaders.optimizers:
+            return False
+        wrap(engine.model, optimizer)
+        if self.is_main_process:
+            sys.stderr.write(engine.summary() + "\n")  # transformers hides its log below warnings.
+        return True
 
     def _engines(self) -> list[Engine]:
         return [engine for engine in map(find_engine, self._offloaded) if engine is not None]

@@ -10,9 +10,8 @@ from ts_integrations.errors import UnsupportedError
 
 
 def check_arguments(args: Any) -> None:
-    for name, title in (("deepspeed", "DeepSpeed"), ("fsdp", "FSDP")):
-        if getattr(args, name, None):
-            setups.refuse_sharding(title, f"Remove --{name}")
+    if getattr(args, "deepspeed", None):
+        setups.refuse_sharding("DeepSpeed", "Remove --deepspeed")
 
 
 def check_accelerator(accelerator: Any, args: Any, config: OffloadConfig) -> None:

@@ -113,12 +113,10 @@ def _choose_optimizer(stock: Method, args: Any, model: nn.Module | None = None) 
     # Trainer's own parser strips spaces from values, and fails on a trailing comma.
     config = OffloadConfig.parse(args.optim_args)
     betas = (args.adam_beta1, args.adam_beta2)
-    return OffloadAdamW, {
-        "lr": args.learning_rate,
-        "betas": betas,
-        "eps": args.adam_epsilon,
-        "config": config,
-    }
+    settings = {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon}
+    if model is not None and any(param.is_meta for param in model.parameters()):
+        return torch.optim.AdamW, settings  # FSDP2 has yet to fill this rank's weights. It is converted then.
+    return OffloadAdamW, {**settings, "config": config}
 
 
 def _resume(stock: Method, trainer: Any, checkpoint: str | None) -> None:

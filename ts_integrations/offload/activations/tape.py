@@ -11,6 +11,7 @@ from torch import nn
 from ts_integrations.offload import saved_tensors
 from ts_integrations.offload.activations.depots import Depot
 from ts_integrations.offload.activations.stash import Stash, span_of
+from ts_integrations.offload.dtensors import local_of
 from ts_integrations.offload.layout import Geometry
 
 MIN_BYTES = 1024  # Smaller tensors cost more in launches than they free.
@@ -69,7 +70,7 @@ class Tape:
         if self._idle_passes == _IDLE_PASSES:
             self.depot.trim()
         with torch._C.DisableTorchFunctionSubclass():  # Looking at a storage is no read of the weight.
-            tensors = itertools.chain(module.parameters(), module.buffers())
+            tensors = map(local_of, itertools.chain(module.parameters(), module.buffers()))
             self._weights = weakref.WeakSet(t.untyped_storage() for t in tensors if t.layout == torch.strided)
         with saved_tensors.intercept(self._save, beside_foreign_hooks=False):
             yield

@@ -1,6 +1,7 @@
 """One gradient's value, from its first micro-batch until nothing refers to it."""
 
 import dataclasses
+import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -116,7 +117,7 @@ class HostGradient:
             copies = [Copy(buffer.tensor, flat)]
             buffer.transfer = link.download(copies, Purpose.GRADIENTS, link.after_compute(), buffer.transfer)
             self.channel.departures.hold(flat, buffer.transfer, self.channel.window_bytes)
-            self._departing = weakref.ref(flat)
+            self._departing = functools.partial(_if_on_stream, weakref.ref(flat), link.compute_stream)
             self._hold(None)
         if measure and not self._squares and not self._is_zero:
             self._squares = [self._submit(lambda pool, total, scale: pool.squared_norm(total))]
@@ -197,6 +198,11 @@ class _AddPiece:
         self.landed.wait()
         piece = total.slice(self.start, self.start + len(self.addend))
         return pool.accumulate(piece, self.addend, scale)
+
+
+def _if_on_stream(reference: weakref.ref[torch.Tensor], stream: torch.cuda.Stream) -> torch.Tensor | None:
+    """A departing tensor is freed without regard to readers on other streams."""
+    return reference() if torch.cuda.current_stream(stream.device) == stream else None
 
 
 def _nothing() -> None:

@@ -1,7 +1,7 @@
 """GradientOffloader: the hooks that take each gradient off the device as backward produces it."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 import torch
@@ -9,15 +9,17 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ts_integrations.config import OffloadConfig
-from ts_integrations.offload import support
+from ts_integrations.offload import replicas, support
 from ts_integrations.offload.gradients.channel import Buffer, Channel
 from ts_integrations.offload.gradients.host import HostGradient
 from ts_integrations.offload.gradients.spilled import DiskGradient, SpilledStandIn
 from ts_integrations.offload.gradients.standin import GradientStandIn, whole_gradient
+from ts_integrations.offload.layout import Layout
 from ts_integrations.offload.stored import StoredValue
 from ts_integrations.offload.weights import layout_of
 from ts_integrations.runtime.disk import SpillFile, disk_bytes
 from ts_integrations.runtime.disk_queues import Outbox
+from ts_integrations.runtime.fence import Fence
 from ts_integrations.runtime.queues import bucket_bytes
 from ts_integrations.runtime.traffic import Purpose
 from ts_integrations.runtime.worker import Worker
@@ -46,6 +48,9 @@ class GradientOffloader:
         """Whether a step with several backwards has been seen."""
         self.spills = False
         """Whether gradients on the CPU are to go to the file that `spill_to` gives."""
+        self.sharers: Callable[[], int] = lambda: 1
+        """The most ranks that the update may be divided among."""
+        self._swept_backward = -1
         self._disk: tuple[SpillFile, Outbox] | None = None
         self._taps: dict[int, _Tap] = {}
         self._channels: dict[torch.device, Channel] = {}
@@ -85,15 +90,23 @@ class GradientOffloader:
     def __exit__(self, *exception: object) -> None:
         self.remove()
 
-    def collect(self, param: torch.Tensor) -> HostGradient:
-        """The parameter's gradient on its way to the host, wherever it is now. Call `drain` afterwards."""
+    def collect(self, param: torch.Tensor, part: range) -> HostGradient:
+        """The parameter's gradient on its way to the host, wherever it is now. Call `drain` afterwards.
+
+        It is the whole gradient if that has left already, and otherwise only these elements.
+        """
         assert param.grad is not None
         self.add([param], stream=False)
         tap = self._taps[id(param)]
         gradient = whole_gradient(param.grad)
         if gradient is None or gradient.layout != layout_of(param):
-            return tap.wrap(param.grad)
+            return tap.wrap(param.grad, part)
         return gradient
+
+    def arrive(self, param: torch.Tensor) -> None:
+        """Do what the hooks do, for a parameter that has got its gradient without autograd."""
+        if (tap := self._taps.get(id(param))) is not None:
+            tap._after_accumulation(param)
 
     def note_step(self) -> None:
         """Expect the next step to take as many backward passes as this one took."""
@@ -123,6 +136,12 @@ class GradientOffloader:
         return sum(buffer.tensor.nbytes for channel in self._channels.values() for buffer in channel.buffers)
 
     @property
+    def expected_host_bytes(self) -> int:
+        """The least that a step's gradients will take. Sharded ranks may send only their own parts."""
+        whole = sum(param.nbytes for param in self.trainable if param.is_cuda)
+        return max(self.host_bytes, whole // self.sharers())
+
+    @property
     def disk_bytes(self) -> int:
         return 0 if self._disk is None else self._disk[0].used(Purpose.GRADIENTS)
 
@@ -132,12 +151,31 @@ class GradientOffloader:
         return sum(disk_bytes(p.nbytes) for p in self.trainable if p.is_cpu) if self.spills else 0
 
     @property
+    def params(self) -> list[torch.Tensor]:
+        return [tap.param for tap in self._taps.values()]
+
+    @property
     def trainable(self) -> list[torch.Tensor]:
         return [tap.param for tap in self._taps.values() if tap.param.requires_grad]
 
     @property
     def trainable_bytes(self) -> list[int]:
         return [param.nbytes for param in self.trainable]
+
+    def _sweep_after_ddp(self) -> None:
+        """DDP gives a parameter that only other ranks have used its gradient without calling any hook.
+
+        Left on the device, its norm would be summed in another order than theirs, and so would clipping's.
+        """
+        if (backward := torch._C._current_graph_task_id()) == self._swept_backward:
+            return
+        self._swept_backward, at_end = backward, torch.autograd.Variable._execution_engine.queue_callback
+
+        def sweep() -> None:
+            for tap in self._taps.values():
+                tap.take_leftover()
+
+        at_end(lambda: at_end(sweep))  # Queued from there, it comes after DDP's own callback.
 
     def _channel(self, device: torch.device) -> Channel:
         if device not in self._channels:
@@ -158,6 +196,8 @@ class _Tap:
         self.param, self._offloader = param, offloader
         self.expected_arrivals = 1
         self._spare: list[Buffer] = []
+        self._spare_for_part: list[Buffer] = []
+        self._last_whole_transfer: Fence | None = None
         self._spare_on_disk: list[StoredValue] = []
         self._handles: list[RemovableHandle] = []
         self._user_owns_grad = self._is_released = False
@@ -175,9 +215,14 @@ class _Tap:
                 self.param.register_hook(self._before_accumulation),
                 self.param.register_post_accumulate_grad_hook(self._after_accumulation),
             ]
+        self.take_leftover()
+
+    def take_leftover(self) -> None:
+        """Send a gradient that no hook has seen, unless it is a view of something else."""
         grad = self.param.grad
         if (
             grad is not None
+            and self._handles
             and grad.is_cuda
             and _can_leave(grad)
             and grad.untyped_storage().nbytes() == grad.nbytes
@@ -196,11 +241,23 @@ class _Tap:
         if was_hooked and waiting:
             waiting[-1].hook()
 
-    def wrap(self, grad: torch.Tensor) -> HostGradient:
-        layout = layout_of(self.param)
-        gradient = HostGradient(layout, self._offloader._channel(grad.device), self._spare)
-        gradient.take(layout.flatten(grad.materialize() if isinstance(grad, GradientStandIn) else grad))
+    def wrap(self, grad: torch.Tensor, part: range | None = None) -> HostGradient:
+        layout, spare = layout_of(self.param), self._spare
+        flat = layout.flatten(grad.materialize() if isinstance(grad, GradientStandIn) else grad)
+        if part is not None and len(part) != len(flat):
+            layout, spare = Layout.flat(len(part), layout.dtype), self._spare_for_part
+            flat = flat[part.start : part.stop]
+            self._drop_idle_buffer()
+        gradient = HostGradient(layout, self._offloader._channel(grad.device), spare)
+        gradient.take(flat)
         return gradient
+
+    def _drop_idle_buffer(self) -> None:
+        """The one for the whole gradient, once a step has summed its micro-batches without it."""
+        transfer = self._spare[0].transfer if self._spare else None
+        if transfer is self._last_whole_transfer:
+            self._spare.clear()
+        self._last_whole_transfer = transfer
 
     def _replace(self, grad: torch.Tensor) -> HostGradient:
         gradient = self.wrap(grad)
@@ -223,9 +280,14 @@ class _Tap:
         grad, offloader = param.grad, self._offloader
         if grad is None or self._user_owns_grad:
             return
+        ddp = replicas.ddp_of(param)
+        if ddp is not None and ddp.gradient_as_bucket_view and ddp.require_backward_grad_sync:
+            return  # DDP is about to put a view of its bucket in this one's place.
         if not grad.is_cuda:
             self._spill(grad)
             return
+        if ddp is not None:
+            offloader._sweep_after_ddp()
         gradient = whole_gradient(grad)
         if gradient is None:
             if not _can_leave(grad):
@@ -233,7 +295,9 @@ class _Tap:
             gradient = self._replace(grad)
         gradient.arrivals += 1
         is_last = offloader.is_last_backward
-        if is_last is None:
+        if ddp is not None and not ddp.require_backward_grad_sync:
+            is_last = False
+        elif is_last is None:
             is_last = gradient.arrivals >= self.expected_arrivals
         offloader.accumulates |= gradient.arrivals > 1 or not is_last
         if offloader._channel(grad.device).held_bytes > offloader.hold_bytes or is_last:

@@ -9,11 +9,13 @@ import torch
 from torch.optim import Optimizer
 
 from ts_integrations.config import OffloadConfig
-from ts_integrations.errors import ConfigError
+from ts_integrations.errors import ConfigError, UnsupportedError
 from ts_integrations.offload import compiler
+from ts_integrations.offload.dtensors import is_dtensor
 from ts_integrations.offload.optimizer import checkpoint
 from ts_integrations.offload.optimizer.core import Core
 from ts_integrations.offload.optimizer.kinds import is_adam
+from ts_integrations.offload.optimizer.local import LocalCore
 from ts_integrations.offload.optimizer.native import NativeCore
 from ts_integrations.offload.optimizer.paged import PagedCore
 from ts_integrations.runtime.stalls import Cause, stalled
@@ -30,8 +32,14 @@ class OffloadedOptimizer(Optimizer):
     def configure(self, config: OffloadConfig) -> None:
         """Start offloading with these options, and move any existing state to the host."""
         core: Core
-        if is_adam(self.stock) and not any(group["amsgrad"] for group in self.param_groups):
-            core = NativeCore(config, self.param_groups)
+        is_native = is_adam(self.stock) and not any(group["amsgrad"] for group in self.param_groups)
+        if self.has_dtensors and not is_native:
+            raise UnsupportedError(
+                f"This {self.stock.__name__} has DTensor parameters, which are offloaded only for Adam and "
+                "AdamW without amsgrad. Use one of those, or wrap the model without its optimizer."
+            )
+        if is_native:
+            core = (LocalCore if self.has_dtensors else NativeCore)(config, self.param_groups)
         else:
             core = PagedCore(config, self.param_groups, self.stock)
         try:
@@ -49,7 +57,11 @@ class OffloadedOptimizer(Optimizer):
         # With this flag, which fused=True sets, GradScaler would leave unscaling to step().
         vars(self).pop("_step_supports_amp_scaling", None)
         # Hooks outlive the optimizer on the parameters. Its update does not: that keeps its own guards.
-        weakref.finalize(self, core.gradients.remove).atexit = False
+        weakref.finalize(self, core.unhook).atexit = False
+
+    @property
+    def has_dtensors(self) -> bool:
+        return any(is_dtensor(param) for group in self.param_groups for param in group["params"])
 
     @property
     def state(self) -> collections.defaultdict[Any, Any]:

@@ -11,10 +11,12 @@ from torch.utils import _pytree as pytree
 
 from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import UnsupportedError
+from ts_integrations.offload.dtensors import is_dtensor, local_of, spread_like
 from ts_integrations.offload.optimizer.adam import OffloadAdamW
 from ts_integrations.offload.optimizer.base import OffloadedOptimizer
 from ts_integrations.offload.optimizer.core import MASTER, Entry, Group
 from ts_integrations.offload.optimizer.kinds import check_kind
+from ts_integrations.offload.optimizer.local import LocalCore
 
 
 def check_optimizer(optimizer: object) -> None:
@@ -33,7 +35,8 @@ def convert(optimizer: Optimizer, config: OffloadConfig) -> OffloadedOptimizer:
     """If the optimizer is refused, it is left as it was."""
     check_optimizer(optimizer)
     if isinstance(optimizer, OffloadedOptimizer):
-        if optimizer.core.config != config or optimizer.core.is_detached:
+        was_sharded_since = optimizer.has_dtensors and not isinstance(optimizer.core, LocalCore)
+        if optimizer.core.config != config or optimizer.core.is_detached or was_sharded_since:
             optimizer.configure(config)
         return optimizer
     stock: type = type(optimizer)
@@ -65,6 +68,8 @@ def revert(optimizer: OffloadedOptimizer) -> None:
 
 def _stock_entry(param: torch.Tensor, entry: Entry, group: Group) -> Entry:
     def place(tensor: torch.Tensor) -> torch.Tensor:
+        if is_dtensor(tensor):
+            return spread_like(param, place(local_of(tensor)))
         if tensor.dim() == 0 and (param.dim() or tensor is entry.get("step")):
             return tensor.to(
                 param.device if group.get("fused") or group.get("capturable") else "cpu", copy=True

@@ -52,14 +52,22 @@ class Core(abc.ABC):
     def detach(self) -> None:
         """Take every hook off the parameters. The state stays readable, and step() still works."""
         self.finish()
-        self.gradients.remove()
+        self.unhook()
         self.is_detached = True
+
+    def unhook(self) -> None:
+        self.gradients.remove()
 
     def _check(self, group: Group) -> None:
         self.check_group(group)
         for param in group["params"]:
             if param.requires_grad:
                 support.check_parameter(param)
+
+    @property
+    def ranks(self) -> int:
+        """Among how many the state is divided."""
+        return 1
 
     @property
     @abc.abstractmethod

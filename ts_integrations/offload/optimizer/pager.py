@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 from ts_integrations.offload.layout import Layout, is_dense
 from ts_integrations.offload.optimizer.core import Entry
-from ts_integrations.offload.stored import StoredTensor, StoredValue
+from ts_integrations.offload.stored import StoredTensor, StoredValue, flattened
 from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.disk import SpillFile
 from ts_integrations.runtime.fence import Fence
@@ -118,14 +118,14 @@ def own_copy(param: torch.Tensor, file: SpillFile | None, leaf: torch.Tensor) ->
 
 
 def _read(leaf: StoredTensor, device: torch.device) -> torch.Tensor:
-    return leaf.view_of(leaf.backing.fetch()).to(device)
+    return leaf.view_of(leaf.backing.fetch(writable=True)).to(device)
 
 
 def _spill(leaf: torch.Tensor, before: object, file: SpillFile) -> torch.Tensor:
     layout = _layout(leaf)
     if not (isinstance(before, StoredTensor) and before.geometry is None and before.backing.layout == layout):
         before = StoredTensor(StoredValue(layout, file.allocate(layout.nbytes, Purpose.STATE)))
-    before.backing.assign(leaf)
+    before.backing.store(flattened(leaf, layout))
     return before
 
 

@@ -9,7 +9,8 @@ import torch
 
 from ts_integrations.offload.layout import Layout
 from ts_integrations.offload.optimizer.core import MASTER, Entry
-from ts_integrations.offload.stored import StoredTensor, StoredValue
+from ts_integrations.offload.optimizer.sharding import Share, SharedValue
+from ts_integrations.offload.stored import StoredTensor, StoredValue, flattened
 from ts_integrations.offload.weights import home_of, layout_of
 from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.disk import Extent
@@ -45,16 +46,23 @@ def columns_of(dtype: torch.dtype, state_dtype: str) -> dict[str, Column]:
 
 
 class Slot:
-    """Flat, and in the parameter's own memory order."""
+    """Flat, and in the parameter's own memory order. With a `share`, it is of that part alone."""
 
     def __init__(
-        self, param: torch.Tensor, entry: Entry, state_dtype: str, places: Iterator[Extent | torch.Tensor]
+        self,
+        param: torch.Tensor,
+        entry: Entry,
+        state_dtype: str,
+        places: Iterator[Extent | torch.Tensor],
+        share: Share | None,
     ) -> None:
         """Takes over what `entry` holds, and points it at the new places. Those in RAM hold zeros."""
-        self.param, self.layout, self.numel = param, layout_of(param), param.numel()
+        self.param, self.layout, self.share = param, layout_of(param), share
+        self.part = range(param.numel()) if share is None else share.part
+        self.numel = len(self.part)
         self._count = array.array("f", [float(entry.get("step", 0))])
         values = {
-            key: _filled(self.layout, column, next(places), entry.get(key))
+            key: self._filled(column, next(places), entry.get(key))
             for key, column in columns_of(param.dtype, state_dtype).items()
         }
         self.is_on_disk = isinstance(values["exp_avg"].place, Extent)
@@ -69,8 +77,15 @@ class Slot:
         self.fingerprint: torch.Tensor | None = None
         """Of the device weight as last uploaded. Without one, the weight is taken to have been edited."""
 
-        self._shown = {key: value.show() for key, value in values.items()}
-        self._stored = [tensor.backing for tensor in self._shown.values() if isinstance(tensor, StoredTensor)]
+        self._stored = list(values.values())
+        self.shared: list[SharedValue] = []
+        if share is None:
+            self._shown = {key: value.show() for key, value in values.items()}
+        else:
+            for column, value in enumerate(self._stored):
+                layout = self.layout._replace(dtype=value.layout.dtype)
+                self.shared.append(SharedValue(layout, value, share, column))
+            self._shown = dict(zip(values, map(StoredTensor, self.shared), strict=True))
         self._shown = {"step": torch.frombuffer(self._count, dtype=torch.float32).view(()), **self._shown}
         # A master that was not given is zero, and is not shown until a step has filled it from the weight.
         self._hidden_master = self._shown.pop(MASTER, None) if entry.get(MASTER) is None else None
@@ -88,9 +103,9 @@ class Slot:
         """A float32 weight is downloaded for each update sooner than kept on disk, which is far slower."""
         return self.is_on_disk and self.master is None
 
-    def is_current(self, entry: Entry) -> bool:
+    def is_current(self, entry: Entry, share: Share | None) -> bool:
         """False once the user has replaced or reset the state, or converted the parameter."""
-        if entry is not self._entry:
+        if entry is not self._entry or share != self.share:
             return False
         for key, address in self._addresses.items():
             tensor = entry.get(key)
@@ -98,6 +113,10 @@ class Slot:
                 return False
         param, home = self.param, home_of(self.param)
         return ((param.shape, param.stride(), param.dtype) if home is None else home.layout) == self.layout
+
+    @property
+    def steps(self) -> float:
+        return self._count[0]
 
     def advance(self) -> float:
         """Count a step, and return the new count."""
@@ -119,23 +138,38 @@ class Slot:
 
     def keep_on_host(self, weight: torch.Tensor) -> None:
         self.fingerprint = self.mirror = None
-        if self.host_weight is None or self.host_weight.address != weight.data_ptr():
-            self.host_weight = as_array(weight.detach().as_strided((self.numel,), (1,)))
+        address = weight.data_ptr() + self.part.start * weight.itemsize
+        if self.host_weight is None or self.host_weight.address != address:
+            self.host_weight = as_array(self.cut(weight.detach().as_strided((weight.numel(),), (1,))))
+
+    def cut(self, flat: torch.Tensor) -> torch.Tensor:
+        """This slot's part of a whole tensor."""
+        return flat if self.share is None else flat[self.part.start : self.part.stop]
 
     def forget_weight(self) -> None:
         self.fingerprint = self.mirror = self.host_weight = None
 
+    def _filled(
+        self, column: Column, place: Extent | torch.Tensor, source: torch.Tensor | None
+    ) -> StoredValue:
+        layout = self.layout if self.share is None else Layout.flat(self.numel, column.dtype)
+        value = StoredValue(layout._replace(dtype=column.dtype), place, column.blocks, self.part.start)
+        if source is not None:
+            value.store(self._part_of(source))
+        elif isinstance(place, Extent):
+            # This also shows, before any weight changes, that the disk really has the room.
+            value.store(torch.zeros((), device="cpu").expand(self.numel))
+        return value
 
-def _filled(
-    layout: Layout, column: Column, place: Extent | torch.Tensor, source: torch.Tensor | None
-) -> StoredValue:
-    value = StoredValue(layout._replace(dtype=column.dtype), place, column.blocks)
-    if source is not None:
-        value.assign(source)
-    elif isinstance(place, Extent):
-        # This also shows, before any weight changes, that the disk really has the room.
-        value.store(torch.zeros((), device="cpu").expand(layout.numel))
-    return value
+    def _part_of(self, source: torch.Tensor) -> torch.Tensor:
+        if isinstance(source, StoredTensor) and source.geometry is None:
+            held = source.backing
+            if isinstance(held, SharedValue) and (held.layout.strides, held.share.part) == (
+                self.layout.strides,
+                self.part,
+            ):
+                return held.own.fetch()  # No need to ask the other ranks for theirs.
+        return self.cut(flattened(source, self.layout))
 
 
 def _address(tensor: torch.Tensor) -> int | None:

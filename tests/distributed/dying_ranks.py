@@ -1,0 +1,37 @@
+"""Started bare: ``HOW FOLDER``. Rank 1 dies in its second step, with state and gradients on disk."""
+
+import os
+import signal
+import sys
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from tests.distributed import launching
+from tests.distributed.ddp_ranks import build, train
+from ts_integrations.offload.optimizer.sharding import gather
+
+
+def raise_error(*arguments):
+    raise ValueError("bad batch")
+
+
+DEATHS = {
+    "killed": lambda *arguments: os.kill(os.getpid(), signal.SIGKILL),
+    "raises": raise_error,
+    "exits": lambda *arguments: sys.exit(3),
+}
+
+if __name__ == "__main__":
+    how, folder = sys.argv[1:]
+    parallel, optimizer = build(True, launching.join(), {"offload_dir": folder, "gradients": True})
+    train(parallel, optimizer, (1,))
+    if dist.get_rank() == 1 and how == "killed":  # Between its update and the gathering of the weights.
+        mock.patch.object(gather, "all_gather", DEATHS[how]).start()
+    elif dist.get_rank() == 1:
+        parallel.register_forward_hook(DEATHS[how])
+    try:
+        train(parallel, optimizer, (1,))
+    except RuntimeError:
+        torch.save(optimizer.state_dict(), os.devnull)  # A last attempt must fail too, and not hang.

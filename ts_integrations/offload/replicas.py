@@ -1,0 +1,29 @@
+"""Finds the DDP that keeps a parameter the same on several ranks, whenever that DDP was built."""
+
+import weakref
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+_owners: weakref.WeakValueDictionary[int, DistributedDataParallel] = weakref.WeakValueDictionary()
+
+
+def ddp_of(param: torch.Tensor) -> DistributedDataParallel | None:
+    """None with a single rank, and for a parameter whose gradient DDP does not reduce."""
+    ddp = _owners.get(id(param)) if _owners else None
+    return ddp if ddp is not None and dist.is_initialized() and hasattr(ddp, "reducer") else None
+
+
+def note(ddp: nn.Module, name: str, module: nn.Module | None) -> None:
+    """Has the signature of a hook for ``ddp.name = module``."""
+    if isinstance(ddp, DistributedDataParallel) and name == "module" and module is not None:
+        if getattr(ddp, "process_group", None) is None or ddp.process_group.size() == 1:
+            return
+        for key, param in module.named_parameters():
+            if param.requires_grad and key not in ddp.parameters_to_ignore:
+                _owners[id(param)] = ddp
+
+
+nn.modules.module.register_module_module_registration_hook(note)

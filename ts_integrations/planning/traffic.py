@@ -1,0 +1,35 @@
+"""The bytes that cross one rank's links in a step."""
+
+from typing import NamedTuple
+
+from ts_integrations.config import OffloadConfig
+from ts_integrations.planning.footprint import Footprint, Workload
+from ts_integrations.planning.memory import Tiers, updated_bytes
+from ts_integrations.planning.placement import Placement, streamed_blocks
+
+
+class Traffic(NamedTuple):
+    download: int
+    upload: int
+    network: int
+    """Sent to other ranks by ring collectives. As much is received."""
+
+
+def step_traffic(
+    footprint: Footprint, workload: Workload, config: OffloadConfig, placement: Placement, tiers: Tiers
+) -> Traffic:
+    batches, world, shards = workload.accumulation, workload.ranks * workload.nodes, workload.shards(config)
+    gradients, own = sum(footprint.gradient_sizes), updated_bytes(footprint, workload, config)
+    # DDP reduces the gradients with two passes round the ring, and gathering the weights takes a third.
+    network = (2 + (shards > 1)) * gradients * (world - 1) // world
+    if not tiers.device:
+        return Traffic(0, 0, network)
+    streamed = streamed_blocks(footprint.blocks, placement.resident_blocks)
+    away = sum(weight.nbytes for weight in footprint.weights if weight.trains and weight.block in streamed)
+    unheld = (gradients - placement.held_gradients) * bool(config.gradients) * (batches > 1)
+    down = batches * tiers.sent_activations + own + (batches - 1) * unheld
+    up = batches * (tiers.sent_activations + 2 * tiers.host["weights"])
+    if shards == 1:
+        return Traffic(down, up + gradients - away, network)
+    # A sum on the host takes the last batch too and returns to DDP. So do streamed weights, to be gathered.
+    return Traffic(down + unheld + away - away // shards, up + unheld + own, network)

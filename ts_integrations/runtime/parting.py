@@ -1,0 +1,65 @@
+"""Keeps a rank that has finished alive until no other rank can still ask for its shards.
+
+Rank 0 usually saves last, when the others have reached the end of the script. A rank that fails leaves at
+once instead, since the others are then waiting for it in a collective.
+"""
+
+import functools
+import multiprocessing.util
+import os
+import sys
+import threading
+from typing import Any, NoReturn
+
+from ts_integrations.runtime import peers
+
+_QUIET_SECONDS = 60.0
+_has_failed = False
+_Claiming = tuple[threading.Thread, threading.Event]
+"""A thread that is claiming other ranks' shelves, and the event that tells it to stop."""
+_claiming: list[_Claiming] = []
+
+
+def linger_at_exit(server: peers.Server, claiming: _Claiming | None = None) -> None:
+    global _has_failed
+    _claiming[:] = [each for each in _claiming if each[0].is_alive()] + ([claiming] if claiming else [])
+    _has_failed = False  # Training goes on, so any SystemExit so far was caught.
+    _register(server, os.getpid())
+
+
+@functools.cache
+def _register(server: peers.Server, process: int) -> None:
+    _watch_exit()
+    # Unlike atexit, this also runs in a process that multiprocessing has forked, and never in its children.
+    multiprocessing.util.Finalize(None, _linger, (server,), exitpriority=-100)
+
+
+@functools.cache
+def _watch_exit() -> None:
+    """Python shows exit handlers an uncaught exception, but not the status that was given to ``sys.exit``."""
+    stock = sys.exit
+
+    @functools.wraps(stock)
+    def exit(status: Any = None, /) -> NoReturn:
+        global _has_failed
+        _has_failed = bool(status)
+        stock(status)
+
+    sys.exit = exit
+
+
+def _linger(server: peers.Server) -> None:
+    raised = sys.exception() or getattr(sys, "last_value", None)
+    has_failed = _has_failed or bool(raised.code if isinstance(raised, SystemExit) else raised)
+    for thread, stop in _claiming:
+        thread.join(0 if has_failed or stop.is_set() else _QUIET_SECONDS)
+        stop.set()
+        thread.join(1)  # A thread that is inside the store when Python shuts down aborts the process.
+    peers.give_up_claims()
+    if not has_failed and not server.wait_for_readers(_QUIET_SECONDS):
+        sys.stderr.write(
+            "trainstream: this rank has finished, and waits for the others, which may yet save the "
+            "optimizer state that it holds.\n"
+        )
+        server.wait_for_readers(peers.PATIENCE_SECONDS)
+    server.hang_up()
