@@ -11,6 +11,7 @@ import transformers
 import yaml
 
 import ts_integrations as ts
+from ts_integrations.config import format_bytes
 from ts_integrations.lightning import TrainStreamStrategy
 from ts_integrations.planning.timing import MATMUL_SHARE
 
@@ -55,6 +56,15 @@ def test_7b_fits_24_and_128_gib_and_70b_takes_no_more_ram_to_plan(folder):
     assert code == 1
     assert "68.98B bfloat16 parameters" in out
     assert large < small + (64 << 20) < 2 * GiB
+
+
+@pytest.mark.parametrize(("gpus", "nodes"), [(1, 1), (8, 1), (8, 8)])
+def test_the_manuals_bytes_for_each_rank_are_the_planners(ask, gpus, nodes):
+    machine = ["--device-memory=80GiB", "--host-memory=1TiB", "--weights=false", "--activations=false"]
+    answer = ask(*machine, "--gpus", gpus, "--nodes", nodes, num_hidden_layers=32)
+    held = [answer["host_bytes"][kind] / gpus for kind in ("state", "gradients")]
+    row = " | ".join([str(gpus * nodes), *map(format_bytes, [*held, *answer["traffic_bytes"].values()])])
+    assert f"| {row} |" in (Path(__file__).parents[2] / "docs/distributed.md").read_text()
 
 
 def test_7b_is_refused_with_16_gib_of_ram(run, folder):

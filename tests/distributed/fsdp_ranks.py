@@ -10,7 +10,12 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FullyShardedDataParallel,
+    MixedPrecisionPolicy,
+    fully_shard,
+)
 from torch.distributed.tensor import DTensor
 
 import ts_integrations as ts
@@ -131,6 +136,11 @@ def check_whole_tensors_load_into_their_pieces(device, folder):
 
 def check_what_cannot_work_is_refused(device, folder):
     model, optimizer = build(False, device)
+    if device.type == "cuda":
+        flat = FullyShardedDataParallel(models.net().to(device), use_orig_params=True)
+        for refused in (lambda: ts.wrap(flat), lambda: ts.OffloadAdamW(flat.parameters())):
+            with pytest.raises(ts.UnsupportedError, match=r"FSDP1.*fully_shard"):
+                refused()
     with pytest.raises(ts.ConfigError, match="CPUOffloadPolicy"):
         ts.wrap(model, optimizer, weights=True)
     with pytest.raises(ts.UnsupportedError, match=r"Adafactor has DTensor.*AdamW"):

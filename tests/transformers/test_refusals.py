@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("cuda")
     ("name", "value", "message"),
     [
         ("deepspeed", "zero3.json", "DeepSpeed.*Remove --deepspeed"),
-        ("_n_gpu", 2, "DataParallel.*torchrun"),
+        ("_n_gpu", 2, "DataParallel.*torchrun --nproc-per-node 2 "),
     ],
 )
 def test_another_way_of_spreading_the_model_is_refused(name, value, message):

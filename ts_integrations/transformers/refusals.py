@@ -1,5 +1,7 @@
 """Set-ups of a Trainer that cannot be offloaded, each with its alternative."""
 
+import shlex
+import sys
 from typing import Any
 
 import torch
@@ -19,8 +21,9 @@ def check_accelerator(accelerator: Any, args: Any, config: OffloadConfig) -> Non
     if args.n_gpu > 1:
         raise UnsupportedError(
             f"This process sees {args.n_gpu} GPUs, so Trainer would use DataParallel, which copies the "
-            "weights to every GPU in each step and cannot be offloaded. Start one process for each GPU with "
-            "torchrun or MULTI_GPU, or choose one GPU with CUDA_VISIBLE_DEVICES or the launcher's gpu_ids."
+            "weights to every GPU in each step and cannot be offloaded. Start one process for each GPU: "
+            f"`torchrun --nproc-per-node {args.n_gpu} {shlex.join(sys.argv)}`, or Accelerate's MULTI_GPU. "
+            "Or choose one GPU with CUDA_VISIBLE_DEVICES=0."
         )
     choose_with = "CUDA_VISIBLE_DEVICES or --use_cpu"
     setups.check_device(accelerator.device, config, chooser="Trainer", choose_with=choose_with)
