@@ -32,4 +32,4 @@ format: dev-environment
 dev-environment:
 	@$(PYTHON) scripts/set_up_venv.py dev
 
-CPP_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')

@@ -53,7 +53,7 @@ TS_INLINE AdamRule make_adam_rule(const AdamOptions& options) {
   rule.inverse_sqrt_correction2 = 1 / sqrt(1 - pow(options.beta2, options.step));
   rule.eps = options.eps;
   rule.step_size = options.lr / (1 - pow(options.beta1, options.step));
-  rule.step = fmin(options.step, UINT32_MAX);
+  rule.step = fmin(options.step, double{UINT32_MAX});
   rule.scales_grad = rule.grad_scale != 1;
   rule.has_l2_decay = rule.l2_decay != 0;
   return rule;

@@ -9,10 +9,9 @@ from ts_integrations.config import OffloadConfig
 
 def prefer_bucket_views(accelerator: Any, config: OffloadConfig) -> None:
     """Gradients then stay in DDP's buckets, which hold a copy anyway. Each rank downloads its part."""
-    if config.shard and accelerator.ddp_handler is None and accelerator.num_processes > 1:
-        accelerator.ddp_handler = sys.modules["accelerate"].DistributedDataParallelKwargs()
-    if config.shard and accelerator.ddp_handler is not None:
-        accelerator.ddp_handler = dataclasses.replace(accelerator.ddp_handler, gradient_as_bucket_view=True)
+    if config.shard and accelerator.num_processes > 1:
+        handler = accelerator.ddp_handler or sys.modules["accelerate"].DistributedDataParallelKwargs()
+        accelerator.ddp_handler = dataclasses.replace(handler, gradient_as_bucket_view=True)
 
 
 def rebind(wrapper: Any) -> None:

@@ -108,7 +108,9 @@ def test_each_way_of_shrinking_a_run_shrinks_its_tier(ask):
     assert sizes("--gradient-checkpointing")["activations"] < base["activations"] / 10
     assert sizes("--lora-rank", 8)["state"] < base["state"] / 100
     assert sizes("--state_dtype", "bf16")["state"] == base["state"] * 2 // 3
-    assert sizes("--gpus", 4)["state"] == 4 * base["state"]
+    assert sizes("--gpus", 4)["state"] == base["state"]
+    assert sizes("--gpus", 4, "--shard", "false")["state"] == 4 * base["state"]
+    assert sizes("--state", 0.75)["state"] == pytest.approx(0.75 * base["state"], rel=0.05)
     everything = ("--activations", "true", "--weights", "true")
     assert sizes(*everything, "--chunked-loss")["device"] < sizes(*everything)["device"] - GiB / 2
 

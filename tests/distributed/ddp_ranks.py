@@ -82,7 +82,8 @@ def parity(scenario, device, **tolerances):
 
 
 def check_ranks_match_stock_ddp_and_each_other_with_a_share_of_the_state_each(device, folder):
-    placements = loops.PLACEMENTS.values() if device.type == "cuda" else [{}]
+    on_device = [{"update": "gpu", "weights": 0.5}, {"state": 0.5}]
+    placements = [*loops.PLACEMENTS.values(), *on_device] if device.type == "cuda" else [{}]
     for options, views, wrap_first in itertools.product(placements, [False, True], [False, True]):
 
         def scenario(offload, options=options, views=views, wrap_first=wrap_first):
@@ -92,7 +93,7 @@ def check_ranks_match_stock_ddp_and_each_other_with_a_share_of_the_state_each(de
             )
             norms = train(parallel, optimizer)
             assert_ranks_agree([parallel, norms], device)
-            if offload and not options.get("weights"):
+            if offload and not options.keys() & {"weights", "state"}:
                 assert_sharded(parallel, 12 if device.type == "cuda" else 8)
             return snapshot([parallel, norms, loops.moments(optimizer)])
 

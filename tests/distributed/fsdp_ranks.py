@@ -69,6 +69,7 @@ def check_ranks_match_stock_fsdp2_and_each_other_with_a_share_of_the_state_each(
     if has_gpu:
         mixed = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
         cases += [({"activations": True, "gradients": True}, {}), ({"gradients": False}, mixed)]
+        cases += [({"update": "gpu", "state": 0.5}, {})]
     for options, policies in cases:
 
         def scenario(offload, options=options, policies=policies):
@@ -79,7 +80,7 @@ def check_ranks_match_stock_fsdp2_and_each_other_with_a_share_of_the_state_each(
                 assert_sharded(model, 12 if has_gpu else 8)
             return result
 
-        moves = ("gradients", "weights", "activations") * has_gpu
+        moves = ("gradients", "state" if "update" in options else "weights", "activations") * has_gpu
         assert_parity(scenario, moves=moves, atol=1e-3 if policies else 2e-5)
 
 

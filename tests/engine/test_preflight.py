@@ -34,4 +34,5 @@ def test_the_ranks_of_a_host_share_its_ram(monkeypatch):
     loops.build(True, "cpu", model=models.net(width=256))  # State and gradients take 24 MiB.
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     with pytest.raises(ts.BudgetError, match="host RAM"):
-        loops.build(True, "cpu", model=models.net(width=256))
+        loops.build(True, "cpu", model=models.net(width=256), shard=False)
+    loops.build(True, "cpu", model=models.net(width=256))

@@ -4,6 +4,7 @@ import concurrent.futures
 import weakref
 
 from tests import simulator
+from tests.harness import emulated_kernels
 from ts_integrations.runtime.native import HostPool
 from ts_integrations.runtime.worker import Worker
 
@@ -52,6 +53,7 @@ def _declaring(method, accesses):
 
 
 def declare_to_simulator():
+    emulated_kernels.install()
     for name, accesses in _ACCESSES.items():
         setattr(HostPool, name, _declaring(getattr(HostPool, name), accesses))
 

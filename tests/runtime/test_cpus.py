@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from ts_integrations.runtime import cgroups, cpus
+from ts_integrations.runtime import cgroups, ranks
 from ts_integrations.runtime.cpus import default_threads
 
 
@@ -18,7 +18,7 @@ def host(monkeypatch, tmp_path):
         for name, text in {"proc/self/cgroup": cgroup, **(files or {})}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
-        for name in (*cpus._RANK_COUNT_VARIABLES, "SLURM_STEP_TASKS_PER_NODE", "SLURM_NODEID"):
+        for name in (*ranks._RANK_COUNT_VARIABLES, "SLURM_STEP_TASKS_PER_NODE", "SLURM_NODEID"):
             monkeypatch.delenv(name, raising=False)
         for name, value in environment.items():
             monkeypatch.setenv(name, value)

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from ts_integrations.config import values
-from ts_integrations.config.values import Auto, Blocks, StateDtype
+from ts_integrations.config.values import Auto, Blocks, Processor, StateDtype
 from ts_integrations.errors import ConfigError
 
 # A value ends only where another `key=` follows, so values may hold commas and spaces.
@@ -20,10 +20,12 @@ _SEPARATOR = re.compile(
     re.IGNORECASE,
 )
 _READERS: dict[str, Callable[[object], object]] = {
+    "state": values.share,
     "gradients": values.auto_switch,
     "activations": values.share,
     "weights": values.share,
     "overlap": values.switch,
+    "update": values.processor,
     "shard": values.switch,
     "state_dtype": values.state_dtype,
     "offload_dir": values.folder,
@@ -45,10 +47,12 @@ class OffloadConfig:
     and with ``yes``, ``on`` or ``1`` for true. ``docs/options.md`` describes each option.
     """
 
+    state: bool | float | Auto = True
     gradients: bool | Auto = "auto"
     activations: bool | float | Auto = "auto"
     weights: bool | float | Auto = "auto"
     overlap: bool = True
+    update: Processor = "cpu"
     shard: bool = True
     state_dtype: StateDtype = "float32"
     offload_dir: Path | None = None

@@ -13,6 +13,7 @@ from torch import nn
 
 Auto = Literal["auto"]
 Blocks = tuple[nn.Module, ...] | tuple[str, ...]
+Processor = Literal["cpu", "gpu"]
 StateDtype = Literal["float32", "bfloat16", "int8"]
 
 _STATE_DTYPES: dict[str, StateDtype] = {
@@ -96,6 +97,12 @@ def device(value: object) -> torch.device:
     if not re.fullmatch(r"cpu|\d{1,2}|cuda(:\d{1,2})?", word):
         raise ValueError("cpu, cuda or cuda:N")
     return torch.device("cuda", int(word)) if word.isdigit() else torch.device(word)
+
+
+def processor(value: object) -> Processor:
+    if _word(value) not in ("cpu", "host", "gpu", "cuda", "device"):
+        raise ValueError("cpu or gpu")
+    return "cpu" if _word(value) in ("cpu", "host") else "gpu"
 
 
 def folder(value: object) -> Path:

@@ -88,6 +88,8 @@ class Governor:
         self._last_block = math.inf
         if self.meter is not None and self.meter.saw_backward:
             self._conclude()
+            if self._config.state == "auto":  # So that state which will stay is never made on the host.
+                self._offloaders.keep_state(self._placement(may_grow=True).resident_state)
 
     def _review(self, trains: bool) -> None:
         """Between forward passes: take in what has happened since the last one."""
@@ -116,25 +118,35 @@ class Governor:
         if self._profile is None:
             placement = self._safe_placement()
         else:
-            others = [other for other in _governors if other is not self and other._device == self._device]
-            working = self._growth * self._profile.working_bytes
-            working += sum(other._profile.working_bytes for other in others if other._profile is not None)
             is_measuring = measure or self.meter is not None
             # Another model that is in use gets to learn its needs before this one takes the room.
-            awaits_other = any(other.meter and other._passes[-1] > self._passes[0] for other in others)
+            awaits_other = any(other.meter and other._passes[-1] > self._passes[0] for other in self._others)
             # Evaluation is when people swap weights through `.data`, and the way back needs them to stay put.
             is_evaluating = bool(offloaders.optimizers) and not trains
             may_grow = self._may_grow and not (is_measuring or awaits_other or is_evaluating)
             self._may_grow &= not may_grow
-            demand = offloaders.demand(self._floor + int(working))
-            budget = int(USABLE * self._budget)
-            placement = place(demand, self._config, budget, offloaders.resident_blocks, may_grow)
+            placement = self._placement(may_grow)
             if is_measuring:
-                placement = Placement(resident_blocks=placement.resident_blocks)
+                placement = Placement(
+                    resident_blocks=placement.resident_blocks, resident_state=placement.resident_state
+                )
         offloaders.apply(placement)
         if measure and self.meter is None:
             self.meter = Meter(self._device, offloaders.planned_bytes, trains)
             self._measured_weights = None if offloaders.spare_bytes_in_use else offloaders.weight_allowance
+
+    @property
+    def _others(self) -> list["Governor"]:
+        return [other for other in _governors if other is not self and other._device == self._device]
+
+    def _placement(self, may_grow: bool) -> Placement:
+        assert self._profile is not None
+        working = self._growth * self._profile.working_bytes
+        working += sum(other._profile.working_bytes for other in self._others if other._profile is not None)
+        demand = self._offloaders.demand(self._floor + int(working))
+        return place(
+            demand, self._config, int(USABLE * self._budget), self._offloaders.resident_blocks, may_grow
+        )
 
     def _conclude(self) -> None:
         assert self.meter is not None
@@ -173,7 +185,7 @@ class Governor:
         ]
         remedies += [
             f"set {name}=auto"
-            for name in ("gradients", "activations", "weights")
+            for name in ("state", "gradients", "activations", "weights")
             if getattr(config, name) not in ("auto", True)
         ]
         raise BudgetError(

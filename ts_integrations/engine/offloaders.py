@@ -41,9 +41,12 @@ class Offloaders:
 
     @property
     def spare_bytes_in_use(self) -> int:
-        """Gradients and activations that are on the device only because there was room."""
+        """State, gradients and activations that are on the device only because there was room."""
         kept = 0 if self.activations is None else self.activations.kept_bytes
-        return kept + sum(gradients.held_bytes for gradients in self.gradients)
+        state = sum(
+            c.device_bytes + c.gradients.staying_bytes for c in self.cores if c.config.state == "auto"
+        )
+        return kept + state + sum(gradients.held_bytes for gradients in self.gradients)
 
     def host_bytes_beside(self, optimizer_id: int) -> int:
         """Host memory held for anything but this optimizer's own state and gradients."""
@@ -63,7 +66,10 @@ class Offloaders:
 
     def demand(self, fixed: int) -> Demand:
         sizes = {gradients: gradients.trainable_bytes for gradients in self.gradients}
+        states = [core.resident_demand for core in self.cores if core.config.state == "auto"]
         return Demand(
+            resident_state=sum(chosen for chosen, _ in states),
+            state=sum(wanted for _, wanted in states),
             fixed=fixed,
             block_weights=self.block_weights,
             block_activations=0 if self.activations is None else self.activations.block_bytes,
@@ -71,7 +77,14 @@ class Offloaders:
             largest_gradient=max((max(each, default=0) for each in sizes.values()), default=0),
         )
 
+    def keep_state(self, nbytes: int) -> None:
+        for core in self.cores:
+            if core.config.state == "auto":
+                core.keep_resident(min(nbytes, core.resident_demand[1]))
+                nbytes -= core.resident_demand[0]
+
     def apply(self, placement: Placement) -> None:
+        self.keep_state(placement.resident_state)
         if self.activations is not None:
             self.activations.window_bytes = placement.activation_window
             self.activations.keep_bytes = placement.kept_activations

@@ -10,9 +10,13 @@ from torch.nn.parallel import DistributedDataParallel
 _owners: weakref.WeakValueDictionary[int, DistributedDataParallel] = weakref.WeakValueDictionary()
 
 
+def any_ddp() -> bool:
+    return bool(_owners)
+
+
 def ddp_of(param: torch.Tensor) -> DistributedDataParallel | None:
     """None with a single rank, and for a parameter whose gradient DDP does not reduce."""
-    ddp = _owners.get(id(param)) if _owners else None
+    ddp = _owners.get(id(param))
     return ddp if ddp is not None and dist.is_initialized() and hasattr(ddp, "reducer") else None
 
 

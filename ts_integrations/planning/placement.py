@@ -9,6 +9,7 @@ from ts_integrations.config import OffloadConfig
 
 USABLE = 0.9
 """The share of a device that is planned for. The rest is for fragmentation and for workspaces."""
+_WORTH_MOVING = 0.02  # Of the budget. Or state would follow every wobble of the measurements.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,9 @@ class Demand:
     accumulated_gradients: int = 0
     """Zero where every step has one backward, and gradients have no reason to stay."""
     largest_gradient: int = 0
+    state: int = 0
+    """All optimizer state with its gradients, of which `resident_state` is on the device now."""
+    resident_state: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,13 +36,14 @@ class Placement:
     activation_window: int = 0
     gradient_window: int = 0
     held_gradients: int = 0
+    resident_state: int = 0
     kept_activations: int = 0
 
 
 def place(demand: Demand, config: OffloadConfig, budget: int, resident_now: int, may_grow: bool) -> Placement:
-    """Room to hide copies behind compute comes first, then weights, summed gradients and activations.
+    """Room to hide copies behind compute comes first, then weights, summed gradients, state and activations.
 
-    Moving weights is costly. Resident ones stay for as long as they fit at all, and more become
+    Moving weights or state is costly. Resident ones stay for as long as they fit at all, and more become
     resident only with `may_grow`, and only where that leaves room for the windows.
     """
     spare = budget - demand.fixed
@@ -59,11 +64,19 @@ def place(demand: Demand, config: OffloadConfig, budget: int, resident_now: int,
         spare -= granted
         return granted
 
+    windows = grant(activation_windows) // 2, grant(gradient_window)
+    # Resident state's gradients stay, so with all of it resident there are none to hold.
+    state = demand.state if config.state == "auto" else 0
+    is_all_resident = 0 < state <= spare and (may_grow or demand.resident_state >= state)
+    held = grant(demand.accumulated_gradients if config.gradients == "auto" and not is_all_resident else 0)
+    if not is_all_resident and not (may_grow and spare - demand.resident_state > _WORTH_MOVING * budget):
+        state = min(state, demand.resident_state)
     return Placement(
         resident_blocks=resident,
-        activation_window=grant(activation_windows) // 2,
-        gradient_window=grant(gradient_window),
-        held_gradients=grant(demand.accumulated_gradients if config.gradients == "auto" else 0),
+        activation_window=windows[0],
+        gradient_window=windows[1],
+        held_gradients=held,
+        resident_state=grant(state),
         kept_activations=grant(spare if config.activations == "auto" else 0),
     )
 

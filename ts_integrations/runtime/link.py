@@ -14,6 +14,8 @@ from ts_integrations.runtime.labels import label
 from ts_integrations.runtime.stalls import Cause, stalled
 from ts_integrations.runtime.traffic import Direction, Purpose
 
+_MAPPED = 2  # cudaHostRegisterMapped
+
 
 class Copy(NamedTuple):
     """Two flat tensors of one dtype and length. Anything else makes torch copy through a temporary."""
@@ -62,6 +64,11 @@ class Link:
         """The one link of a device. Each direction has one copy engine, so more streams gain nothing."""
         return Link(device)
 
+    @functools.cached_property
+    def update_stream(self) -> torch.cuda.Stream:
+        """For kernels that work on host memory. On the upload stream they would hold up streamed weights."""
+        return torch.cuda.Stream(self.device)
+
     @property
     def compute_stream(self) -> torch.cuda.Stream:
         """Never cached: autograd runs each hook on the stream of its forward op."""
@@ -97,7 +104,7 @@ class Link:
         """Pin host memory. Returns the driver's reason if it refuses."""
         with torch.cuda.device(self.device):
             runtime = torch.cuda.cudart()
-            error = runtime.cudaHostRegister(address, nbytes, 0)
+            error = runtime.cudaHostRegister(address, nbytes, _MAPPED)
             if int(error) == 0:  # The enum itself is true even for success.
                 return None
             # CUDA keeps the error for the next kernel launch, which would be the user's.
@@ -106,9 +113,8 @@ class Link:
             return str(runtime.cudaGetErrorString(error))
 
     def unregister(self, address: int) -> None:
-        # A copy may still be using the memory.
-        self.upload_stream.synchronize()
-        self.download_stream.synchronize()
+        # A copy or a kernel may still be using the memory.
+        torch.cuda.synchronize(self.device)
         with torch.cuda.device(self.device):
             torch.cuda.cudart().cudaHostUnregister(address)
 

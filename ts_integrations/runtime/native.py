@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TypeAlias
 
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]  # public, but not in __all__
 
+from ts_integrations import _native
 from ts_integrations._native import (
     AdamRule,
     Array,
@@ -39,6 +41,8 @@ __all__ = [
 AdamItem: TypeAlias = tuple[Array, Array, Array, Array, Array | None, AdamRule]
 """One tensor's update: master, exp_avg, exp_avg_sq, grad, weight and rule."""
 
+FOLDER = Path(_native.__file__).parent
+"""Where the compiled libraries are. In an editable install, that is not beside the source."""
 ENCODINGS = {
     torch.float32: Encoding.FLOAT32,
     torch.bfloat16: Encoding.BFLOAT16,

@@ -2,8 +2,8 @@
 
 import collections
 import sys
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -12,6 +12,8 @@ from ts_integrations.runtime.fence import Fence
 from ts_integrations.runtime.link import Link
 from ts_integrations.runtime.stalls import Cause, stalled
 from ts_integrations.runtime.traffic import Purpose
+
+T = TypeVar("T")
 
 
 class _Departure(NamedTuple):
@@ -90,6 +92,21 @@ class StagingRing:
         slot, start = self._slots[0], self._used
         self._used += host_memory.round_up(nbytes, host_memory.ALIGNMENT)
         return Lease(slot.buffer[start : start + nbytes], slot.waits)
+
+
+def in_batches(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """In order, and each of up to `limit` unless it has one item."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        size = size_of(item)
+        if batch and total + size > limit:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size
+    if batch:
+        yield batch
 
 
 def bucket_bytes(total_bytes: int) -> int:

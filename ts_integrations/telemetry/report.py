@@ -55,6 +55,7 @@ def measure(model: nn.Module, parts: Parts) -> MemoryReport:
             if grad is not None and not isinstance(grad, StandIn) and not grad.is_sparse:
                 (host if grad.is_cpu else device)["gradients"] += grad.nbytes
     for core in parts.optimizers:
+        device["state"] += core.device_bytes
         host["state"] += core.host_bytes
         host["gradients"] += core.gradients.host_bytes
         device["gradients"] += core.gradients.held_bytes
@@ -78,9 +79,13 @@ def summarize(model: nn.Module, config: OffloadConfig, device: torch.device, par
             place += f", sharded over {ranks} ranks"
         elif any(map(replicas.ddp_of, trained)):
             place += ", whole on each rank"
-        clauses.append(
-            f"optimizer state of {count:,} parameters{moments} {place}, updated on {threads} CPU threads"
+        place += (
+            ", updated by a CUDA kernel" if config.update == "gpu" else f", updated on {threads} CPU threads"
         )
+        if config.state is not True and device.type == "cuda":
+            staying = "what fits" if config.state == "auto" else f"{1 - config.state:.0%}"
+            place += f", apart from {staying} on the GPU"
+        clauses.append(f"optimizer state of {count:,} parameters{moments} {place}")
     if device.type != "cuda":
         spills = {
             "weights": False,

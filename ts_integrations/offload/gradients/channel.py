@@ -11,7 +11,7 @@ from ts_integrations.runtime.fence import Fence
 from ts_integrations.runtime.link import Link
 from ts_integrations.runtime.native import as_array
 from ts_integrations.runtime.queues import Departures, StagingRing
-from ts_integrations.runtime.readback import Readback, Readbacks
+from ts_integrations.runtime.readback import Readbacks
 from ts_integrations.runtime.stalls import Cause, result_of
 from ts_integrations.runtime.traffic import Purpose
 from ts_integrations.runtime.worker import Worker
@@ -25,7 +25,7 @@ class Buffer:
 
     def __init__(self, numel: int, dtype: torch.dtype, link: Link) -> None:
         self.tensor = host_memory.allocate(numel, dtype, Purpose.GRADIENTS, link)
-        self.array = as_array(self.tensor)
+        self.array, self.is_pinned = as_array(self.tensor), self.tensor.is_pinned()
         self.transfer: Fence | None = None
         self.job: Future[object] | None = None
 
@@ -48,16 +48,10 @@ class Channel:
         return StagingRing(self.link, self.piece_bytes)
 
     @functools.cached_property
-    def _readbacks(self) -> Readbacks:
+    def readbacks(self) -> Readbacks:
         return Readbacks(self.link)
 
     def new_buffer(self, numel: int, dtype: torch.dtype) -> Buffer:
         buffer = Buffer(numel, dtype, self.link)
         self.buffers.add(buffer)
         return buffer
-
-    def factor(self, value: torch.Tensor | float) -> Readback | float:
-        """A multiplier as it is now, without waiting for the device."""
-        if isinstance(value, torch.Tensor) and value.is_cuda:
-            return self._readbacks.read(value)
-        return float(value)

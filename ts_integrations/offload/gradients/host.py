@@ -6,7 +6,7 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple, SupportsFloat
+from typing import NamedTuple, Self, SupportsFloat
 
 import torch
 
@@ -93,6 +93,14 @@ class HostGradient:
         self.take(flat)
         self.send()
 
+    def factor(self, value: torch.Tensor | float) -> SupportsFloat:
+        """A multiplier as it is now, without waiting for the device. Several gradients may share it."""
+        return (
+            self.channel.readbacks.read(value)
+            if isinstance(value, torch.Tensor) and value.is_cuda
+            else float(value)
+        )
+
     def multiply(self, factor: SupportsFloat) -> None:
         self.send(measure=False)  # A held gradient never has a factor, so it can be added to in place.
         self._factors += (factor,)
@@ -137,11 +145,19 @@ class HostGradient:
             flat = flat.clone()
         return flat.mul_(self._scale()) if self._factors else flat
 
-    def norm(self) -> float:
-        """Blocks until the gradient has arrived. It is finite exactly if every element is."""
-        self.send()
-        squares = sum(result_of(square, Cause.COPIES) for square in self._squares)
-        return math.sqrt(squares) * abs(self._scale())
+    @classmethod
+    def norms(cls, gradients: Sequence[Self]) -> torch.Tensor:
+        """In float64, on the device. Each is finite exactly if every element is. Blocks until all arrive."""
+        for gradient in gradients:  # All set off before the first is waited for.
+            gradient.send()
+        norms = [
+            math.sqrt(sum(result_of(s, Cause.COPIES) for s in g._squares)) * abs(g._scale())
+            for g in gradients
+        ]
+        gradients[0].channel.departures.drain()
+        # A copy from pageable memory would wait for the stream. torch keeps this one until it is done.
+        staged = torch.tensor(norms, dtype=torch.float64, device="cpu")
+        return staged.pin_memory().to(gradients[0].device, non_blocking=True)
 
     def deliver(self) -> Delivery:
         """For an update, which must then record itself as `buffer.job`."""

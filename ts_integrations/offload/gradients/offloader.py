@@ -1,7 +1,8 @@
 """GradientOffloader: the hooks that take each gradient off the device as backward produces it."""
 
+import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Self
 
 import torch
@@ -12,6 +13,7 @@ from ts_integrations.config import OffloadConfig
 from ts_integrations.offload import replicas, support
 from ts_integrations.offload.gradients.channel import Buffer, Channel
 from ts_integrations.offload.gradients.host import HostGradient
+from ts_integrations.offload.gradients.mapped import MappedGradient
 from ts_integrations.offload.gradients.spilled import DiskGradient, SpilledStandIn
 from ts_integrations.offload.gradients.standin import GradientStandIn, whole_gradient
 from ts_integrations.offload.layout import Layout
@@ -50,6 +52,10 @@ class GradientOffloader:
         """Whether gradients on the CPU are to go to the file that `spill_to` gives."""
         self.sharers: Callable[[], int] = lambda: 1
         """The most ranks that the update may be divided among."""
+        self.uses_kernels = False
+        """Whether norms and sums are left to the device, for ``update=gpu``."""
+        self.staying: Container[int] = ()
+        """The ids of parameters that are updated on the device, where their gradients stay."""
         self._swept_backward = -1
         self._disk: tuple[SpillFile, Outbox] | None = None
         self._taps: dict[int, _Tap] = {}
@@ -114,6 +120,10 @@ class GradientOffloader:
             if (gradient := whole_gradient(tap.param.grad)) is not None:
                 tap.expected_arrivals = max(gradient.arrivals, 1)
 
+    def forward_order(self) -> dict[int, int]:
+        """A key to sort by, for the id of each parameter whose gradient a hook has seen."""
+        return {key: -tap.arrived_at for key, tap in self._taps.items() if tap.arrived_at is not None}
+
     def drain(self) -> None:
         """Order compute after the downloads under way, and free their sources."""
         for channel in self._channels.values():
@@ -130,6 +140,13 @@ class GradientOffloader:
     @property
     def held_bytes(self) -> int:
         return sum(channel.held_bytes for channel in self._channels.values())
+
+    @property
+    def staying_bytes(self) -> int:
+        grads = (
+            (tap.param.grad for key, tap in self._taps.items() if key in self.staying) if self.staying else ()
+        )
+        return sum(grad.nbytes for grad in grads if type(grad) is torch.Tensor and not grad._is_view())
 
     @property
     def host_bytes(self) -> int:
@@ -188,6 +205,8 @@ class GradientOffloader:
 # A parameter has one tap. A new optimizer takes over from one that is not yet collected.
 _hooked: weakref.WeakValueDictionary[int, "_Tap"] = weakref.WeakValueDictionary()
 
+_arrivals = itertools.count()
+
 
 class _Tap:
     """One parameter's hooks. They may fire several times in a backward, and change no training state."""
@@ -195,6 +214,7 @@ class _Tap:
     def __init__(self, param: torch.Tensor, offloader: GradientOffloader) -> None:
         self.param, self._offloader = param, offloader
         self.expected_arrivals = 1
+        self.arrived_at: int | None = None
         self._spare: list[Buffer] = []
         self._spare_for_part: list[Buffer] = []
         self._last_whole_transfer: Fence | None = None
@@ -223,6 +243,7 @@ class _Tap:
         if (
             grad is not None
             and self._handles
+            and id(self.param) not in self._offloader.staying
             and grad.is_cuda
             and _can_leave(grad)
             and grad.untyped_storage().nbytes() == grad.nbytes
@@ -248,7 +269,8 @@ class _Tap:
             layout, spare = Layout.flat(len(part), layout.dtype), self._spare_for_part
             flat = flat[part.start : part.stop]
             self._drop_idle_buffer()
-        gradient = HostGradient(layout, self._offloader._channel(grad.device), spare)
+        kind = MappedGradient if self._offloader.uses_kernels else HostGradient
+        gradient = kind(layout, self._offloader._channel(grad.device), spare)
         gradient.take(flat)
         return gradient
 
@@ -278,7 +300,13 @@ class _Tap:
 
     def _after_accumulation(self, param: torch.Tensor) -> None:
         grad, offloader = param.grad, self._offloader
+        self.arrived_at = next(_arrivals)
         if grad is None or self._user_owns_grad:
+            return
+        if id(param) in offloader.staying:
+            if whole_gradient(grad) is not None:  # It left before its state came.
+                param.grad = grad.clone()
+            self._spare.clear()
             return
         ddp = replicas.ddp_of(param)
         if ddp is not None and ddp.gradient_as_bucket_view and ddp.require_backward_grad_sync:

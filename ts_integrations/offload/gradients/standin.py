@@ -1,6 +1,6 @@
 """The stand-in left in ``.grad``, with fast paths for accumulation, clipping and loss scaling."""
 
-import math
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn
@@ -104,7 +104,7 @@ def _foreach_mul(tensors: list[torch.Tensor], other: Any) -> Any:
     if not is_scalar(other) or (parts := _partition(tensors)) is None:
         return NotImplemented
     gradients, ordinary = parts
-    factor = gradients[0].channel.factor(other)
+    factor = gradients[0].factor(other)
     for gradient in gradients:
         gradient.multiply(factor)
     if ordinary:
@@ -122,30 +122,25 @@ def _foreach_zero(tensors: list[torch.Tensor]) -> Any:
     return None
 
 
-def _norms(gradients: list[HostGradient]) -> list[float]:
-    for gradient in gradients:  # All set off before the first is waited for.
-        gradient.send()
-    norms = [gradient.norm() for gradient in gradients]
-    gradients[0].channel.departures.drain()
-    return norms
+def _norms(gradients: list[HostGradient]) -> torch.Tensor:
+    kinds = {type(gradient) for gradient in gradients}  # Two optimizers may differ in `update`.
+    if len(kinds) == 1:
+        return kinds.pop().norms(gradients)
+    return torch.cat([gradient.norms([gradient]) for gradient in gradients])
 
 
 def _foreach_norm(tensors: list[torch.Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
     if ord != 2 or (parts := _partition(tensors)) is None:
         return NotImplemented
-    host_norms = iter(_norms(parts[0]))
+    norms, places = _norms(parts[0]), itertools.count()
+    rounded = {
+        kind: norms.to(kind, copy=True).unbind() for kind in {dtype or g.layout.dtype for g in parts[0]}
+    }
     device_norms = iter(torch._foreach_norm(parts[1], 2, dtype=dtype) if parts[1] else ())
     return [
-        _scalar(next(host_norms), dtype or tensor.dtype, tensor.device)
-        if isinstance(tensor, StandIn)
-        else next(device_norms)
+        rounded[dtype or tensor.dtype][next(places)] if isinstance(tensor, StandIn) else next(device_norms)
         for tensor in tensors
     ]
-
-
-def _scalar(value: float, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    # A fill is an ordinary launch, where a copy from pageable memory would wait for the stream.
-    return torch.full((), math.inf if value > torch.finfo(dtype).max else value, dtype=dtype, device=device)
 
 
 def _vector_norm(
@@ -164,9 +159,8 @@ def _unscale(tensors: list[torch.Tensor], found_inf: torch.Tensor, inv_scale: to
     if (parts := _partition(tensors)) is None:
         return NotImplemented
     gradients, ordinary = parts
-    factor = gradients[0].channel.factor(inv_scale)
-    if not all(map(math.isfinite, _norms(gradients))):
-        found_inf.fill_(1.0)
+    factor = gradients[0].factor(inv_scale)
+    found_inf.masked_fill_(~_norms(gradients).isfinite().all(), 1.0)
     for gradient in gradients:
         gradient.multiply(factor)
     if ordinary:

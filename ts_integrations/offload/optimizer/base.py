@@ -103,6 +103,8 @@ class OffloadedOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         options = {k: v for k, v in self.core.config.to_dict().items() if k not in _MODEL_OPTIONS}
+        if self.core.config.state == "auto":
+            del options["state"]
         return {**super().__getstate__(), "options": options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -125,6 +127,7 @@ def _update(optimizer: OffloadedOptimizer) -> None:
     for notify in core.before_update.values():
         notify()
     needs_model = [name for name in _MODEL_OPTIONS if getattr(core.config, name) not in (None, False, "auto")]
+    needs_model += ["state=auto"] * (core.config.state == "auto")
     if needs_model and not core.before_update:
         raise ConfigError(
             f"{', '.join(needs_model)} cannot take effect in an optimizer alone. "

@@ -9,13 +9,14 @@ import torch
 
 from ts_integrations.config import OffloadConfig
 from ts_integrations.offload.gradients import Delivery
-from ts_integrations.offload.optimizer.slot import Slot
+from ts_integrations.offload.optimizer.slot import Slot, staged_bytes
 from ts_integrations.runtime.disk_queues import PIECE_ELEMENTS, PIECE_STEP, DiskArray, DiskRing, Span
 from ts_integrations.runtime.fence import Fence
-from ts_integrations.runtime.host_memory import round_up
 from ts_integrations.runtime.link import Copy
-from ts_integrations.runtime.native import Array, Ticket
+from ts_integrations.runtime.native import Array, Ticket, as_array
 from ts_integrations.runtime.queues import Lease, bucket_bytes
+
+_NO_GRADIENT = Delivery(as_array(torch.empty(0, device="cpu")))
 
 
 class Hyperparameters(NamedTuple):
@@ -34,7 +35,7 @@ class Task:
 
     slot: Slot
     hyperparameters: Hyperparameters
-    gradient: Delivery
+    gradient: Delivery = _NO_GRADIENT
     device_weight: torch.Tensor | None = None
     """Flat, and replaced by an upload. Otherwise the slot's `host_weight` is updated in place."""
     last_read: Fence | None = None
@@ -51,18 +52,8 @@ class Task:
         return common if slot.master is None else (*common, slot.master)
 
 
-class Piece(NamedTuple):
-    task: Task
-    start: int
-    stop: int
-
-    def of(self, array: Array) -> Array:
-        return array if self.stop - self.start == len(array) else array.slice(self.start, self.stop)
-
-    @property
-    def weight_bytes(self) -> int:
-        """Padded, so that a float32 piece can follow it in a staging slot."""
-        return round_up((self.stop - self.start) * self.task.slot.layout.dtype.itemsize, 4)
+Piece = tuple[Task, int, int]
+"""With its start and its stop."""
 
 
 @dataclasses.dataclass
@@ -86,24 +77,33 @@ def update_bucket_bytes(config: OffloadConfig, trained_bytes: int) -> int:
 
 def fill_buckets(tasks: Sequence[Task], limit: int) -> list[Bucket]:
     """In the order given, with up to `limit` bytes of weights each. Sets each task's `done`."""
-    buckets = [Bucket()]
+    buckets = [bucket := Bucket()]
     for task in tasks:
-        numel, length = task.slot.numel, limit // task.slot.layout.dtype.itemsize
-        on_disk = [operand for operand in task.operands if isinstance(operand, DiskArray)]
-        if on_disk:
-            length = min(length - length % PIECE_STEP, PIECE_ELEMENTS)
-        for start in range(0, numel, length):
-            piece, bucket = Piece(task, start, min(start + length, numel)), buckets[-1]
-            spans = [Span(array, start, piece.stop, array is not task.gradient.array) for array in on_disk]
-            weight_bytes, span_bytes = piece.weight_bytes, sum(span.nbytes for span in spans) if spans else 0
-            if (
-                bucket.weight_bytes + weight_bytes > limit
-                or bucket.span_bytes + span_bytes > DiskRing.SLOT_BYTES
-            ):
-                buckets.append(bucket := Bucket())
-            bucket.pieces.append(piece)
-            bucket.spans += spans
-            bucket.weight_bytes += weight_bytes
-            bucket.span_bytes += span_bytes
-        task.done = buckets[-1].done
+        slot = task.slot
+        is_in_ram = not slot.is_on_disk and type(task.gradient.array) is not DiskArray
+        if is_in_ram and slot.numel and bucket.weight_bytes + slot.weight_bytes <= limit:
+            bucket.pieces.append((task, 0, slot.numel))
+            bucket.weight_bytes += slot.weight_bytes
+        else:
+            _add_in_pieces(task, buckets, limit)
+            bucket = buckets[-1]
+        task.done = bucket.done
     return buckets
+
+
+def _add_in_pieces(task: Task, buckets: list[Bucket], limit: int) -> None:
+    numel, dtype = task.slot.numel, task.slot.layout.dtype
+    length = limit // dtype.itemsize
+    on_disk = [operand for operand in task.operands if isinstance(operand, DiskArray)]
+    if on_disk:
+        length = min(length - length % PIECE_STEP, PIECE_ELEMENTS)
+    for start in range(0, numel, length):
+        stop, bucket = min(start + length, numel), buckets[-1]
+        spans = [Span(array, start, stop, array is not task.gradient.array) for array in on_disk]
+        weight_bytes, span_bytes = staged_bytes(stop - start, dtype), sum(span.nbytes for span in spans)
+        if bucket.weight_bytes + weight_bytes > limit or bucket.span_bytes + span_bytes > DiskRing.SLOT_BYTES:
+            buckets.append(bucket := Bucket())
+        bucket.pieces.append((task, start, stop))
+        bucket.spans += spans
+        bucket.weight_bytes += weight_bytes
+        bucket.span_bytes += span_bytes

@@ -70,6 +70,18 @@ class Core(abc.ABC):
         return 1
 
     @property
+    def device_bytes(self) -> int:
+        return 0
+
+    @property
+    def resident_demand(self) -> tuple[int, int]:
+        """Device bytes for state that stays there, with its gradients: as chosen now, and for all of it."""
+        return 0, 0
+
+    def keep_resident(self, nbytes: int) -> None:  # noqa: B027
+        """Under ``state=auto``. State beyond this leaves at once, and more comes at the next step."""
+
+    @property
     @abc.abstractmethod
     def entries(self) -> collections.defaultdict[Any, Entry]:
         """``optimizer.state``, with no update under way."""

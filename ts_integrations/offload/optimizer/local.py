@@ -67,6 +67,12 @@ class LocalCore(NativeCore):
         super().adopt()
         self._show_entries()
 
+    def keep_resident(self, nbytes: int) -> None:
+        if nbytes != self.resident_demand[0]:
+            self._take_entries()
+            super().keep_resident(nbytes)
+            self._show_entries()
+
     def update(self, optimizer: Optimizer) -> None:
         groups = list(map(self._localized, optimizer.param_groups))
         self._take_entries()

@@ -1,9 +1,8 @@
-"""Adam and AdamW on the host kernel: everything that step() does on the training thread."""
+"""Adam and AdamW: everything that step() does on the training thread, whichever kernel then runs."""
 
 import collections
-import functools
-import sys
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -13,11 +12,11 @@ from torch.optim import Optimizer
 from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import ConfigError, UnsupportedError
 from ts_integrations.offload import replicas, support
-from ts_integrations.offload.gradients import Delivery, spilled_gradient
-from ts_integrations.offload.optimizer.buckets import Hyperparameters, Task, fill_buckets, update_bucket_bytes
+from ts_integrations.offload.optimizer import host_route, mapped_route, resident_route
+from ts_integrations.offload.optimizer.buckets import Hyperparameters, Task
 from ts_integrations.offload.optimizer.core import Core, Entry, Group
-from ts_integrations.offload.optimizer.edits import EditCheck, new_fingerprint
 from ts_integrations.offload.optimizer.overlap import Overlap
+from ts_integrations.offload.optimizer.residence import Residence
 from ts_integrations.offload.optimizer.sharding import (
     Ledger,
     SharedValue,
@@ -26,29 +25,32 @@ from ts_integrations.offload.optimizer.sharding import (
     find_difference,
     gather_weights,
 )
-from ts_integrations.offload.optimizer.slot import Slot
+from ts_integrations.offload.optimizer.slot import Site, Slot
 from ts_integrations.offload.optimizer.state import HostState, check_entry
-from ts_integrations.offload.optimizer.update import DeviceSide, Update
-from ts_integrations.offload.standin import StandIn
-from ts_integrations.offload.stored import flattened
-from ts_integrations.offload.weights import home_of
-from ts_integrations.runtime.disk_queues import DiskArray, DiskRing
+from ts_integrations.runtime.cuda_kernels import CudaKernels
 from ts_integrations.runtime.link import Link
-from ts_integrations.runtime.native import as_array
-from ts_integrations.runtime.queues import StagingRing
+from ts_integrations.runtime.queues import bucket_bytes
 from ts_integrations.runtime.stalls import Cause, result_of
 
 
 class NativeCore(Core):
     def __init__(self, config: OffloadConfig, groups: Sequence[Group]) -> None:
+        if config.state_dtype != "float32" and (config.update == "gpu" or config.state is not True):
+            raise ConfigError(
+                f"The kernels on the device keep float32 moments. Leave out the options state and update, or "
+                f"else state_dtype={config.state_dtype}."
+            )
+        if config.update == "gpu":
+            _check_kernels(support.cuda_device(p for group in groups for p in group["params"]))
         super().__init__(config, groups)
         self._team = Team(config)
         self.gradients.sharers = self._team.most_ranks
+        self.gradients.uses_kernels = config.update == "gpu"
         self._state = HostState(config, self.tiers, self._team)
+        self._residence = Residence(config, self.gradients, self._team)
+        self._host = host_route.HostRoute(config, self.gradients)
         self._overlap = Overlap(config.overlap)
         self._job: Future[None] | None = None
-        self._bucket_bytes = 0
-        self._staging: StagingRing | None = None
 
     @property
     def entries(self) -> collections.defaultdict[Any, Entry]:
@@ -58,6 +60,10 @@ class NativeCore(Core):
     @property
     def host_bytes(self) -> int:
         return self._state.host_bytes
+
+    @property
+    def device_bytes(self) -> int:
+        return self._state.device_bytes
 
     @property
     def ranks(self) -> int:
@@ -76,13 +82,28 @@ class NativeCore(Core):
 
     def adopt(self) -> None:
         self.synchronize()
-        if loaded := self._with_state():
+        if loaded := self._state.params:
             self._team.review(self.gradients.params)
-            self._state.bind(loaded)
+            self._bind(loaded)
             self.gradients.worker.settle_here()
             if self._team.ledger is not None:
                 self._team.ledger.open(self._state.shared)
+        else:
+            self._place()
         self._state.reserve(self.gradients.trainable)
+
+    @property
+    def resident_demand(self) -> tuple[int, int]:
+        return self._residence.chosen_bytes, self._residence.wanted_bytes
+
+    def keep_resident(self, nbytes: int) -> None:
+        if not self._residence.allow(nbytes):
+            return
+        if self._state.resident - (chosen := self._residence.choose()):
+            self.finish()
+        self._state.keep_on_device(chosen)
+        if self._team.ledger is not None:
+            self._team.ledger.restock(self._state.shared)
 
     def synchronize(self) -> None:
         self.gradients.worker.check()
@@ -105,185 +126,124 @@ class NativeCore(Core):
 
     def _step(self, groups: Sequence[Group]) -> None:
         self.finish()
-        params, hyperparameters = _gather(groups)
+        params, settings = _gather(groups)
+        device = support.cuda_device(params)
+        if self.config.update == "gpu" and params:
+            _check_kernels(device or torch.device("cpu"))
+        link = None if device is None else Link.to(device)
         self._team.review(self.gradients.params)
-        slots = self._bind(params)
+        tasks = list(map(Task, self._bind(params), settings))
         if (ledger := self._team.ledger) is not None:
-            shares = [(slot.param, slot.share) for slot in slots if slot.share]
-            settings = [(s.steps, each) for s, each in zip(slots, hyperparameters, strict=True) if s.share]
-            difference = find_difference(ledger, shares, settings)
-            if difference is None:
-                self._update_together(slots, hyperparameters, ledger)
+            shares = [(task.slot.param, task.slot.share) for task in tasks if task.slot.share]
+            steps = [(task.slot.steps, task.hyperparameters) for task in tasks if task.slot.share]
+            if (difference := find_difference(ledger, shares, steps)) is None:
+                self._update_together(tasks, link, ledger)
                 return
             ledger.publish(self._state.shared)
             self._team.disband(difference)
-            slots = self._bind(params)
-        self._update(slots, hyperparameters)
+            tasks = list(map(Task, self._bind(params), settings))
+        self._update(tasks, link)
 
-    def _with_state(self) -> list[torch.Tensor]:
-        return [p for p, entry in self._state.entries.items() if isinstance(p, torch.Tensor) and entry]
+    def _place(self) -> None:
+        self._state.keep_on_device(self._residence.choose())
 
     def _bind(self, params: Sequence[torch.Tensor]) -> list[Slot]:
-        support.cuda_device(params)
-        if (
-            self._team.has_changed
-        ):  # Also for parameters that get no gradient, or an old ledger would live on.
-            self._state.bind(self._with_state())
+        self._place()
+        if self._team.has_changed:
+            self._state.bind(self._state.params)  # Also without a gradient, or an old ledger would live on.
             self._team.has_changed = False
         return self._state.bind(params)  # As a read, this waits for any other optimizer's update.
 
-    def _update_together(
-        self, slots: Sequence[Slot], settings: Sequence[Hyperparameters], ledger: Ledger
-    ) -> None:
+    def _update_together(self, tasks: list[Task], link: Link | None, ledger: Ledger) -> None:
         """The ranks have met, so none is reading another's state. See Note [Reading across ranks]."""
         values: list[SharedValue] = []
         try:
-            tasks = self._update(slots, settings)
-            done = {id(task.slot): task.done for task in tasks}
-            updates = [Updated(slot.param, d) for slot in slots if slot.share and (d := done[id(slot)])]
-            gather_weights(updates, ledger)
+            with self._indivisible():
+                self._update(tasks, link)
+                gather_weights(
+                    [Updated(t.slot.param, t.done) for t in tasks if t.slot.share and t.done], ledger
+                )
             values = self._state.shared
-        except BaseException as error:
-            self.gradients.worker.poison(error)  # The other ranks have gone on, or are gone.
-            raise
         finally:
             ledger.publish(values)
 
-    def _update(self, slots: Sequence[Slot], hyperparameters: Sequence[Hyperparameters]) -> list[Task]:
-        params = [slot.param for slot in slots]
-        device = support.cuda_device(params)
-        link = None if device is None else Link.to(device)
+    def _update(self, tasks: list[Task], link: Link | None) -> None:
         self.gradients.note_step()
-        if not slots:
-            return []
-        self._bucket_bytes = self._bucket_bytes or update_bucket_bytes(
-            self.config, sum(self.gradients.trainable_bytes)
-        )
-        for slot in slots:
-            _locate(slot, link)
-        deferrable = self._overlap.deferrable(slot for slot in slots if slot.share is None)
-        tasks = self._overlap.in_forward_order(list(map(_task, slots, hyperparameters)))
-        device_side = None if link is None else self._device_side(tasks, link)
-        on_device = [task for task in tasks if task.gradient is _ON_DEVICE and task.slot.numel]
-        # Held until the update is queued: a gradient that is collected gives its buffer back.
-        gradients = [self.gradients.collect(task.slot.param, task.slot.part) for task in on_device]
-        for task, gradient in zip(on_device, gradients, strict=True):
-            task.gradient = _own_part(gradient.deliver(), task.slot)
-        self.gradients.drain()  # Gradients that stayed on the device may be zeroed or freed next.
-
-        # Nothing above has changed the state, so an error there loses nothing.
-        for task in tasks:
-            task.step = task.slot.advance()
-        is_whole = (
-            link is None and not deferrable and self._team.ledger is None
-        )  # Buckets serve only to start uploads and readers early.
-        buckets = fill_buckets(tasks, sys.maxsize if is_whole else self._bucket_bytes)
-        ring = self._ring if any(bucket.spans for bucket in buckets) else None
-        job = self._submit(Update(buckets, device_side, ring), device)
-        if ring is not None or self.config.state_dtype == "int8" or self._team.ledger is not None:
-            _lend(tasks, job)
-        for task, gradient in zip(on_device, gradients, strict=True):
-            gradient.buffer.job = task.done  # type: ignore[assignment]
-        torch.autograd.graph.increment_version(params)
-        alone = [task for task in tasks if task.slot.share is None]  # Gathering waits for the others.
+        if not tasks:
+            return
+        hosted, mapped, resident = self._routes(self._overlap.in_forward_order(tasks))
+        host_route.locate([task.slot for task in hosted], link)
+        candidates = hosted + [task for task in mapped if mapped_route.has_left(task.slot)]
+        deferrable = self._overlap.deferrable(task.slot for task in candidates if task.slot.share is None)
+        prepared = self._host.prepare(hosted, link) if hosted else None
+        is_sharded = self._team.ledger is not None
+        with self._indivisible():
+            for task in tasks:
+                task.step = task.slot.advance()
+            if prepared is not None:
+                is_whole = link is None and not deferrable and not is_sharded
+                self._job = self._host.launch(prepared, is_awaited_whole=is_whole)
+            if link is not None and (mapped or resident):
+                self._update_on_device(mapped, resident, link)
+            if self._job and (is_sharded or self._host.uses_disk or self.config.state_dtype == "int8"):
+                for task in tasks:
+                    task.slot.lend_to(self._job)
+            torch.autograd.graph.increment_version([task.slot.param for task in tasks])
+        alone = [task for task in hosted + mapped if task.slot.share is None]  # Gathering waits for the rest.
         self._overlap.begin(alone, deferrable, None if link is None else link.compute_stream)
-        if ring is not None and not deferrable and self._team.ledger is None:
+        if self._host.uses_disk and not deferrable and not is_sharded:
             self.synchronize()  # The weights are ready before the last of the state is written.
-        return tasks
 
-    @functools.cached_property
-    def _ring(self) -> DiskRing:
-        return DiskRing()
-
-    def _device_side(self, tasks: Sequence[Task], link: Link) -> DeviceSide:
-        checked, weights, expected = [], [], []
+    def _routes(self, tasks: list[Task]) -> tuple[list[Task], list[Task], list[Task]]:
+        """For the host kernel, for the CUDA kernel, and for torch's."""
+        if self.config.update == "cpu" and self.config.state is True:
+            return tasks, [], []
+        routes: tuple[list[Task], list[Task], list[Task]] = [], [], []
         for task in tasks:
-            slot, weight = task.slot, task.device_weight
-            if weight is None:
-                continue
-            weight.record_stream(link.upload_stream)  # The model may be dropped during its upload.
-            if slot.fingerprint is None:
-                task.is_edited = True
-            else:
-                checked.append(task)
-                weights.append(weight)
-                expected.append(slot.fingerprint)
-            if self._staging is None and slot.mirror is None:
-                self._staging = StagingRing(link, self._bucket_bytes)
-        check = EditCheck(weights, expected, link) if checked else None
-        for task in tasks:
-            if task.is_edited and task.device_weight is not None and not task.slot.borrows_weight:
-                task.slot.fingerprint = new_fingerprint(task.device_weight, link)
-        return DeviceSide(link, link.after_compute(), checked, check, self._staging)
+            routes[2 if task.slot.site is Site.DEVICE else mapped_route.can_reach(task.slot)].append(task)
+        return routes
 
-    def _submit(self, update: Update, device: torch.device | None) -> Future[None]:
-        worker = self.gradients.worker
-        self._job = worker.submit(lambda: update.run(worker.pool), device)
-        self._job.add_done_callback(update.on_exit)
-        return self._job
+    def _update_on_device(self, mapped: list[Task], resident: list[Task], link: Link) -> None:
+        """The job that this leaves ends when the host may read the state. The next step waits for it."""
+        fences = [mapped_route.launch(mapped, self.gradients, link)] if mapped else []
+        resident_route.update(resident, bucket_bytes(sum(self.gradients.trainable_bytes)) // 2)
+        if resident and self._team.ledger is not None:  # Other ranks read it from another thread.
+            fences.append(link.after_compute())
+        for fence in fences:
+            self._job = self.gradients.worker.submit(fence.wait, link.device)
+
+    @contextlib.contextmanager
+    def _indivisible(self) -> Iterator[None]:
+        """Around a change of the state that cannot be taken back or taken up again."""
+        try:
+            yield
+        except BaseException as error:
+            self.gradients.worker.poison(error)
+            raise
 
 
-_ON_DEVICE = Delivery(as_array(torch.empty(0, device="cpu")))
-"""Stands for a gradient until it has been collected."""
+def _check_kernels(device: torch.device | None) -> None:
+    """With None, the parameters may yet move to the current GPU."""
+
+    if not torch.cuda.is_available() or (device is not None and device.type != "cuda"):
+        raise ConfigError(
+            "update=gpu was given, and the parameters are not on a GPU. Move them, or set update=cpu."
+        )
+    CudaKernels.on(device or torch.device("cuda", torch.cuda.current_device()))
 
 
 def _gather(groups: Sequence[Group]) -> tuple[list[torch.Tensor], list[Hyperparameters]]:
     """The parameters that have gradients, each with its group's settings, which a scheduler changes next."""
-    params, hyperparameters = [], []
+    params: list[torch.Tensor] = []
+    hyperparameters: list[Hyperparameters] = []
     for group in groups:
-        snapshot = _hyperparameters(group)
         for param in group["params"]:
             if (grad := param.grad) is not None:
-                support.check_gradient(param, grad)
+                if grad.layout is not torch.strided:
+                    support.check_gradient(param, grad)
                 params.append(param)
-                hyperparameters.append(snapshot)
+        hyperparameters += [_hyperparameters(group)] * (len(params) - len(hyperparameters))
     return params, hyperparameters
-
-
-def _locate(slot: Slot, link: Link | None) -> None:
-    home = home_of(slot.param)
-    if home is not None:
-        slot.keep_on_host(home.host)
-    elif link is None or slot.param.is_cpu:
-        slot.keep_on_host(slot.param)
-    else:
-        slot.keep_on_device(link)
-
-
-def _task(slot: Slot, hyperparameters: Hyperparameters) -> Task:
-    param, layout = slot.param, slot.layout
-    if slot.host_weight is None:
-        return Task(
-            slot, hyperparameters, _ON_DEVICE, slot.cut(layout.flatten(param)) if slot.numel else None
-        )
-    if (home := home_of(param)) is not None:
-        return Task(slot, hyperparameters, _ON_DEVICE, last_read=home.before_update())
-    grad = param.grad
-    assert grad is not None
-    if isinstance(grad, StandIn):
-        if (spilled := spilled_gradient(grad)) is not None and spilled.layout == layout and not slot.share:
-            return Task(slot, hyperparameters, spilled.deliver())
-        return Task(
-            slot,
-            hyperparameters,
-            Delivery(as_array(slot.cut(flattened(grad, layout)).to(layout.dtype, copy=True))),
-        )
-    is_flat = grad.is_contiguous() and param.is_contiguous() and grad.dtype == layout.dtype
-    array = as_array(grad if is_flat and not grad.requires_grad else layout.flatten(grad))
-    return Task(slot, hyperparameters, _own_part(Delivery(array), slot))
-
-
-def _own_part(gradient: Delivery, slot: Slot) -> Delivery:
-    if slot.share is None or isinstance(gradient.array, DiskArray) or len(gradient.array) == slot.numel:
-        return gradient
-    return gradient._replace(array=gradient.array.slice(slot.part.start, slot.part.stop))
-
-
-def _lend(tasks: Sequence[Task], job: Future[None]) -> None:
-    for task in tasks:
-        task.slot.lend_to(job)
-        if (spilled := spilled_gradient(task.slot.param.grad)) is not None:
-            spilled.value.last_use = task.done
 
 
 def _hyperparameters(group: Group) -> Hyperparameters:

@@ -7,6 +7,7 @@ same, and it is trusted once a read has been seen before its next gradient.
 """
 
 import concurrent.futures
+import contextlib
 import math
 import os
 import weakref
@@ -72,10 +73,9 @@ class Overlap:
         blocking: dict[object, PendingUpdate] = {}
         for task in tasks:
             assert task.done is not None
-            param = task.slot.param
-            if id(param) in deferrable:
+            if deferrable and id(task.slot.param) in deferrable:
                 self._updates.append(update := PendingUpdate(task.done, stream))
-                if not self._defer(param, update):
+                if not self._defer(task.slot.param, update):
                     blocking[update] = update
             elif task.done not in blocking:
                 blocking[task.done] = PendingUpdate(task.done, stream)
@@ -151,7 +151,8 @@ _guarding: weakref.WeakSet[Overlap] = weakref.WeakSet()
 
 def _finish_all(compilation: object) -> None:
     for overlap in list(_guarding):
-        overlap.finish()
+        with contextlib.suppress(TrainStreamError):  # That optimizer's own next use raises it.
+            overlap.finish()
 
 
 def _wait_for_all() -> None:

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from ts_integrations.offload.optimizer.tiers import Need
 from ts_integrations.offload.standin import StandIn
 from ts_integrations.offload.weights import home_of
 from ts_integrations.runtime.disk import SpillFile, disk_bytes
-from ts_integrations.runtime.queues import bucket_bytes
+from ts_integrations.runtime.queues import bucket_bytes, in_batches
 
 
 class PagedCore(Core):
@@ -31,6 +31,11 @@ class PagedCore(Core):
             raise ConfigError(
                 f"state_dtype={config.state_dtype} is for the moments of Adam and AdamW without amsgrad, and "
                 f"this {stock.__name__} runs its own step on float32. Leave it out, or use AdamW."
+            )
+        if config.update != "cpu" or config.state is not True:
+            raise ConfigError(
+                f"The options state and update are for Adam and AdamW without amsgrad, and this "
+                f"{stock.__name__} runs its own step. Leave them out, or use AdamW."
             )
         super().__init__(config, groups)
         self._stock, self._pager = stock, Pager()
@@ -102,7 +107,8 @@ class PagedCore(Core):
                 optimizer, [m for m in everyone if m.param.requires_grad or m.param.grad is not None]
             )
         self.gradients.note_step()
-        buckets = list(_fill_buckets(members, bucket_bytes(sum(self.gradients.trainable_bytes))))
+        limit = bucket_bytes(sum(self.gradients.trainable_bytes))
+        buckets = list(in_batches(members, lambda member: member.param.nbytes, limit))
         shared, outcomes = shared_state(self._entries), []
         try:
             for index, bucket in enumerate(buckets):
@@ -193,16 +199,3 @@ def _place_scalars(entry: Entry, param: torch.Tensor, group: Group) -> Entry:
     for key in keys:
         entry[key] = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(param.device), entry[key])
     return entry
-
-
-def _fill_buckets(members: Sequence[Member], limit: int) -> Iterator[list[Member]]:
-    bucket: list[Member] = []
-    nbytes = 0
-    for member in members:
-        if bucket and nbytes + member.param.nbytes > limit:
-            yield bucket
-            bucket, nbytes = [], 0
-        bucket.append(member)
-        nbytes += member.param.nbytes
-    if bucket:
-        yield bucket

@@ -1,6 +1,8 @@
 """One parameter's Adam state, in whichever tier and precision."""
 
 import array
+import enum
+import functools
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -11,7 +13,7 @@ from ts_integrations.offload.layout import Layout
 from ts_integrations.offload.optimizer.core import MASTER, Entry
 from ts_integrations.offload.optimizer.sharding import Share, SharedValue
 from ts_integrations.offload.stored import StoredTensor, StoredValue, flattened
-from ts_integrations.offload.weights import home_of, layout_of
+from ts_integrations.offload.weights import StreamedParameter, layout_of
 from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.disk import Extent
 from ts_integrations.runtime.link import Link
@@ -19,6 +21,14 @@ from ts_integrations.runtime.native import Array, Encoding, as_array, bytes_of
 from ts_integrations.runtime.traffic import Purpose
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Site(enum.Enum):
+    """Where state is meant to be, unless it has spilled to disk."""
+
+    HOST = enum.auto()
+    PINNED = enum.auto()
+    DEVICE = enum.auto()
 
 
 class Column(NamedTuple):
@@ -40,6 +50,11 @@ _MOMENT_COLUMNS = {
 }
 
 
+def staged_bytes(numel: int, dtype: torch.dtype) -> int:
+    """Padded, so that a float32 piece can follow it in a staging slot."""
+    return host_memory.round_up(numel * dtype.itemsize, 4)
+
+
 def columns_of(dtype: torch.dtype, state_dtype: str) -> dict[str, Column]:
     columns = dict(zip(MOMENTS, _MOMENT_COLUMNS[state_dtype], strict=True))
     return columns if dtype == torch.float32 else {**columns, MASTER: _FLOAT32}
@@ -55,64 +70,84 @@ class Slot:
         state_dtype: str,
         places: Iterator[Extent | torch.Tensor],
         share: Share | None,
+        site: Site,
     ) -> None:
         """Takes over what `entry` holds, and points it at the new places. Those in RAM hold zeros."""
         self.param, self.layout, self.share = param, layout_of(param), share
         self.part = range(param.numel()) if share is None else share.part
-        self.numel = len(self.part)
+        self.numel, self.site = len(self.part), site
+        self.weight_bytes = staged_bytes(self.numel, self.layout.dtype)
+        self.is_contiguous = torch.empty_strided(*self.layout[:2], device="meta").is_contiguous()
         self._count = array.array("f", [float(entry.get("step", 0))])
         values = {
             key: self._filled(column, next(places), entry.get(key))
             for key, column in columns_of(param.dtype, state_dtype).items()
         }
         self.is_on_disk = isinstance(values["exp_avg"].place, Extent)
-        self._host_bytes = 0 if self.is_on_disk else sum(value.place.nbytes for value in values.values())
-        self.exp_avg, self.exp_avg_sq = (values[key].operand for key in MOMENTS)
-        self.master = values[MASTER].operand if MASTER in values else None
-        """Of a 16-bit weight. A float32 one is its own master."""
+        self._nbytes = 0 if self.is_on_disk else sum(value.place.nbytes for value in values.values())
+        if site is not Site.DEVICE:
+            self.exp_avg, self.exp_avg_sq = (values[key].operand for key in MOMENTS)
+            self.master = values[MASTER].operand if MASTER in values else None
+            """Of a 16-bit weight. A float32 one is its own master."""
         self.mirror: torch.Tensor | None = None
         """The pinned copy of a float32 weight that lives on the device."""
         self.host_weight: Array | None = None
         """The weight itself, if it lives in host memory."""
+        self._weight_address = 0
         self.fingerprint: torch.Tensor | None = None
         """Of the device weight as last uploaded. Without one, the weight is taken to have been edited."""
 
         self._stored = list(values.values())
         self.shared: list[SharedValue] = []
         if share is None:
-            self._shown = {key: value.show() for key, value in values.items()}
+            shown = {key: value.show() for key, value in values.items()}
         else:
             for column, value in enumerate(self._stored):
                 layout = self.layout._replace(dtype=value.layout.dtype)
                 self.shared.append(SharedValue(layout, value, share, column))
-            self._shown = dict(zip(values, map(StoredTensor, self.shared), strict=True))
-        self._shown = {"step": torch.frombuffer(self._count, dtype=torch.float32).view(()), **self._shown}
+            shown = dict(zip(values, map(StoredTensor, self.shared), strict=True))
+        shown = {"step": torch.frombuffer(self._count, dtype=torch.float32).view(()), **shown}
         # A master that was not given is zero, and is not shown until a step has filled it from the weight.
-        self._hidden_master = self._shown.pop(MASTER, None) if entry.get(MASTER) is None else None
+        self._hidden_master = shown.pop(MASTER, None) if entry.get(MASTER) is None else None
         entry.pop(MASTER, None)
-        entry.update(self._shown)
+        entry.update(shown)
         self._entry = entry
-        self._addresses = {key: _address(tensor) for key, tensor in self._shown.items()}
+        self._shown = [(key, tensor, _address(tensor)) for key, tensor in shown.items()]
 
     @property
     def host_bytes(self) -> int:
-        return self._host_bytes + (0 if self.mirror is None else self.mirror.nbytes)
+        return self._nbytes - self.device_bytes + (0 if self.mirror is None else self.mirror.nbytes)
+
+    @property
+    def device_bytes(self) -> int:
+        return self._nbytes if self.site is Site.DEVICE else 0
+
+    @functools.cached_property
+    def is_pinned(self) -> bool:
+        return not self.is_on_disk and self.tensors[0].is_pinned()
+
+    @functools.cached_property
+    def tensors(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        """Both moments and the master, for the kernels on the device. They take float32."""
+        flats = [v.place.view(torch.float32) for v in self._stored if isinstance(v.place, torch.Tensor)]
+        return flats[0], flats[1], flats[2] if len(flats) > 2 else None
 
     @property
     def borrows_weight(self) -> bool:
         """A float32 weight is downloaded for each update sooner than kept on disk, which is far slower."""
         return self.is_on_disk and self.master is None
 
-    def is_current(self, entry: Entry, share: Share | None) -> bool:
+    def is_current(self, entry: Entry | None) -> bool:
         """False once the user has replaced or reset the state, or converted the parameter."""
-        if entry is not self._entry or share != self.share:
+        if entry is not self._entry:
             return False
-        for key, address in self._addresses.items():
-            tensor = entry.get(key)
-            if tensor is not self._shown[key] or (address is not None and tensor.data_ptr() != address):
+        for key, tensor, address in self._shown:
+            if entry.get(key) is not tensor or (address and tensor.data_ptr() != address):
                 return False
-        param, home = self.param, home_of(self.param)
-        return ((param.shape, param.stride(), param.dtype) if home is None else home.layout) == self.layout
+        param, (shape, strides, dtype) = self.param, self.layout
+        if type(param) is StreamedParameter:
+            return layout_of(param) == self.layout
+        return param.dtype is dtype and param.stride() == strides and param.shape == shape
 
     @property
     def steps(self) -> float:
@@ -121,8 +156,8 @@ class Slot:
     def advance(self) -> float:
         """Count a step, and return the new count."""
         if self._hidden_master is not None:
-            self._shown[MASTER] = self._entry[MASTER] = self._hidden_master
-            self._addresses[MASTER], self._hidden_master = _address(self._hidden_master), None
+            self._shown.append((MASTER, self._hidden_master, _address(self._hidden_master)))
+            self._entry[MASTER], self._hidden_master = self._hidden_master, None
         self._count[0] += 1
         return self._count[0]
 
@@ -137,9 +172,8 @@ class Slot:
             self.mirror = host_memory.allocate(self.numel, torch.float32, Purpose.STATE, link)
 
     def keep_on_host(self, weight: torch.Tensor) -> None:
-        self.fingerprint = self.mirror = None
-        address = weight.data_ptr() + self.part.start * weight.itemsize
-        if self.host_weight is None or self.host_weight.address != address:
+        if self.host_weight is None or self._weight_address != weight.data_ptr():
+            self.fingerprint, self.mirror, self._weight_address = None, None, weight.data_ptr()
             self.host_weight = as_array(self.cut(weight.detach().as_strided((weight.numel(),), (1,))))
 
     def cut(self, flat: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,8 @@
-"""Adam's state in host memory and on disk, shown to users as the usual ``optimizer.state``."""
+"""Adam's state in whichever tier, shown to users as the usual ``optimizer.state``."""
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from ts_integrations.errors import CheckpointError
 from ts_integrations.offload import support
 from ts_integrations.offload.optimizer.core import MASTER, Entry
 from ts_integrations.offload.optimizer.sharding import SharedValue, Team
-from ts_integrations.offload.optimizer.slot import MOMENTS, Slot, columns_of
+from ts_integrations.offload.optimizer.slot import MOMENTS, Site, Slot, columns_of
 from ts_integrations.offload.optimizer.tiers import Need, Tiers
 from ts_integrations.offload.weights import home_of
 from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.disk import Extent, disk_bytes
+from ts_integrations.runtime.link import Link
+from ts_integrations.runtime.queues import in_batches
 from ts_integrations.runtime.traffic import Purpose
 
 _REGION_ELEMENTS = 8 << 20  # Small tensors share huge pages, in regions small enough to be freed one by one.
@@ -28,10 +31,20 @@ class HostState:
         self.entries: collections.defaultdict[Any, Entry] = collections.defaultdict(dict)
         self._config, self._tiers, self._team = config, tiers, team
         self._slots: dict[int, Slot] = {}
+        self.resident: Set[int] = frozenset()
 
     @property
     def host_bytes(self) -> int:
         return sum(slot.host_bytes for slot in self._slots.values())
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(slot.device_bytes for slot in self._slots.values()) if self.resident else 0
+
+    @property
+    def params(self) -> list[torch.Tensor]:
+        """Those that have state."""
+        return [p for p, entry in self.entries.items() if isinstance(p, torch.Tensor) and entry]
 
     @property
     def shared(self) -> list[SharedValue]:
@@ -47,64 +60,103 @@ class HostState:
         self._team.reset()
 
     def forget_weights(self) -> None:
-        """Drop every copy and alias of the weights. The next step makes them again."""
+        """Drop every copy and alias of the weights. The next step makes them again.
+
+        Resident state is left to `entries` alone, so that a framework frees it by moving that to the CPU.
+        """
+        self._slots = {key: slot for key, slot in self._slots.items() if slot.site is not Site.DEVICE}
         for slot in self._slots.values():
             slot.forget_weight()
+
+    def keep_on_device(self, resident: Set[int]) -> None:
+        """The state of other parameters leaves now. That of these comes when they are next bound."""
+        leaving, self.resident = self.resident - resident, resident
+        params = [self._slots[key].param for key in self._slots.keys() & leaving]
+        if params := [param for param in params if self.entries.get(param)]:
+            self.bind(params)
 
     def bind(self, params: Sequence[torch.Tensor]) -> list[Slot]:
         """These parameters' slots. Nothing changes if one of them is refused."""
         slots, entries = self._slots, self.entries
-        stale = [p for p in params if id(p) not in slots or not self._is_current(slots[id(p)])]
+        # With no choice of site or share, as is usual, those need no second look.
+        is_plain = self._config.update == "cpu" and self._config.state is True and not self._team.has_formed
+        found = list(map(slots.get, map(id, params)))
+        stale = [
+            param
+            for param, slot in zip(params, found, strict=True)
+            if slot is None
+            or not slot.is_current(entries.get(param))
+            or not (is_plain or self._is_in_place(slot))
+        ]
         for param in stale:
             support.check_parameter(param)
             check_entry(param, entries.get(param, {}))
         if stale:
             support.check_disjoint(params)
-            for param in stale:
-                slots.pop(id(param), None)
             self._slots = slots = {key: slot for key, slot in slots.items() if slot.param in entries}
             self._allocate(stale)
         if self._config.host_memory is not None and self._config.offload_dir is not None:
             self._spill_excess()
-        return [slots[id(param)] for param in params]
+        return list(map(slots.__getitem__, map(id, params)))
 
     def reserve(self, params: Sequence[torch.Tensor]) -> None:
-        """Make sure that there will be room for these parameters' state."""
-        needs = [self._need(p, self._team.fewest_elements(p)) for p in params if id(p) not in self._slots]
-        self._tiers.divide(needs, self._claimed_bytes())
+        """Make sure that there will be room for these parameters' state, unless the device may take it."""
+        absent = [p for p in params if id(p) not in self._slots] if self._config.state is True else []
+        self._tiers.divide(
+            [self._need(p, self._team.fewest_elements(p)) for p in absent], self._claimed_bytes()
+        )
 
-    def _is_current(self, slot: Slot) -> bool:
-        return slot.is_current(self.entries.get(slot.param, {}), self._team.share_of(slot.param))
+    def _site(self, param: torch.Tensor) -> Site:
+        if id(param) in self.resident:
+            return Site.DEVICE
+        return Site.PINNED if self._config.update == "gpu" and param.is_cuda else Site.HOST
+
+    def _is_in_place(self, slot: Slot) -> bool:
+        return slot.site is self._site(slot.param) and slot.share == self._team.share_of(slot.param)
 
     def _need(self, param: torch.Tensor, numel: int) -> Need:
         sizes = self._sizes(param, numel)
         has_mirror = param.dtype == torch.float32 and param.is_cuda and home_of(param) is None
+        has_mirror &= self._config.update == "cpu"
         return Need(sum(sizes) + has_mirror * 4 * numel, sum(disk_bytes(max(size, 1)) for size in sizes))
 
     def _sizes(self, param: torch.Tensor, numel: int) -> list[int]:
-        return [c.nbytes(numel) for c in columns_of(param.dtype, self._config.state_dtype).values()]
+        return [column.nbytes(numel) for column in columns_of(param.dtype, self._config.state_dtype).values()]
 
     def _allocate(self, params: Sequence[torch.Tensor]) -> None:
-        elements = self._team.elements
-        on_disk = self._tiers.divide([self._need(p, elements(p)) for p in params], self._claimed_bytes())
-        for region in _regions([param for param, spills in zip(params, on_disk, strict=True) if not spills]):
+        """What leaves the device goes first, to make room for what comes."""
+        elements, hosted = self._team.elements, [p for p in params if id(p) not in self.resident]
+        held = self._claimed_bytes(without=set(map(id, params)))
+        on_disk = self._tiers.divide([self._need(p, elements(p)) for p in hosted], held)
+        in_ram = [param for param, spills in zip(hosted, on_disk, strict=True) if not spills]
+        for region in in_batches(in_ram, elements, _REGION_ELEMENTS):
             sizes = [size for param in region for size in self._sizes(param, elements(param))]
-            places = iter(host_memory.allocate_many(sizes, torch.uint8, Purpose.STATE, None))
+            link = next((Link.to(p.device) for p in region if self._site(p) is Site.PINNED), None)
+            places = iter(host_memory.allocate_many(sizes, torch.uint8, Purpose.STATE, link))
             for param in region:
                 self._fill(param, places)
-        for param, spills in zip(params, on_disk, strict=True):
-            if spills:
-                self._put_on_disk(param)
+        for param in itertools.compress(hosted, on_disk):
+            self._put_on_disk(param)
+        for param in params:
+            if id(param) in self.resident:
+                sizes, link = self._sizes(param, elements(param)), Link.to(param.device)
+                self._fill(param, iter([link.empty(size, torch.uint8).zero_() for size in sizes]))
 
-    def _claimed_bytes(self) -> int:
+    def _claimed_bytes(self, without: Set[int] = frozenset()) -> int:
         """Like `host_bytes`, with the mirrors that the next step will make."""
-        return sum(self._need(s.param, s.numel).host_bytes for s in self._slots.values() if not s.is_on_disk)
+        slots = [slot for key, slot in self._slots.items() if key not in without and _is_in_ram(slot)]
+        return sum(self._need(slot.param, slot.numel).host_bytes for slot in slots)
 
     def _spill_excess(self) -> None:
         """Activations or streamed weights may have come to need the RAM that state was given."""
         room = self._tiers.room(self._claimed_bytes())
         for slot in reversed(list(self._slots.values())):
-            if room < 0 and not slot.is_on_disk and self._is_current(slot):
+            if (
+                room < 0
+                and _is_in_ram(slot)
+                and self._is_in_place(slot)
+                and slot.is_current(self.entries.get(slot.param))
+            ):
                 room += self._need(slot.param, slot.numel).host_bytes
                 self._put_on_disk(slot.param)
 
@@ -115,9 +167,15 @@ class HostState:
         self._fill(param, (file.allocate(size, Purpose.STATE) for size in sizes))
 
     def _fill(self, param: torch.Tensor, places: Iterator[Extent | torch.Tensor]) -> None:
+        share, site = self._team.share_of(param), self._site(param)
         with torch.inference_mode(False):
-            share = self._team.share_of(param)
-            self._slots[id(param)] = Slot(param, self.entries[param], self._config.state_dtype, places, share)
+            self._slots[id(param)] = Slot(
+                param, self.entries[param], self._config.state_dtype, places, share, site
+            )
+
+
+def _is_in_ram(slot: Slot) -> bool:
+    return not slot.is_on_disk and slot.site is not Site.DEVICE
 
 
 def check_entry(param: torch.Tensor, entry: object) -> None:
@@ -135,16 +193,3 @@ def check_entry(param: torch.Tensor, entry: object) -> None:
                 f"The state's {key} has {found}, and its parameter has shape {tuple(param.shape)}. "
                 "Build the model and its parameter groups as they were when the state was made."
             )
-
-
-def _regions(params: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    region: list[torch.Tensor] = []
-    elements = 0
-    for param in params:
-        if region and elements + param.numel() > _REGION_ELEMENTS:
-            yield region
-            region, elements = [], 0
-        region.append(param)
-        elements += param.numel()
-    if region:
-        yield region

@@ -36,7 +36,9 @@ class Tiers:
         budget = self._config.host_memory
         if budget is None:
             return math.inf if self._config.offload_dir is None else 0
-        gradients = self._gradients.expected_host_bytes
+        gradients = (
+            self._gradients.expected_host_bytes if self._config.state is True else self._gradients.host_bytes
+        )
         return budget - held_bytes - gradients - sum(count() for count in self.neighbours.values())
 
     def divide(self, needs: Sequence[Need], held_bytes: int) -> list[bool]:

@@ -4,12 +4,13 @@ import collections
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ts_integrations.offload.optimizer.buckets import Bucket, Hyperparameters, Task
 from ts_integrations.offload.optimizer.edits import EditCheck, write_fingerprint
+from ts_integrations.offload.optimizer.slot import staged_bytes
 from ts_integrations.runtime import stalls
 from ts_integrations.runtime.disk_queues import DiskArray, DiskRing
 from ts_integrations.runtime.fence import Fence
@@ -87,30 +88,39 @@ class Update:
         items: dict[bool, list[AdamItem]] = {False: [], True: []}
         targets = iter(self._prepare_uploads(bucket))
         loaded = iter(self._ring.take() if self._ring is not None and bucket.spans else ())
-        for piece in bucket.pieces:
-            task, slot = piece.task, piece.task.slot
-            task.gradient.wait()
+        basis, rule = None, None
+        for task, start, stop in bucket.pieces:
+            slot, (grad, factors, transfer, job) = task.slot, task.gradient
+            if transfer is not None or job is not None:
+                task.gradient.wait()
             if task.last_read is not None:
                 task.last_read.wait()
-            weight = next(targets) if slot.host_weight is None else piece.of(slot.host_weight)
-            exp_avg, exp_avg_sq, grad, *master = (
-                next(loaded) if isinstance(array, DiskArray) else piece.of(array) for array in task.operands
-            )
-            if not master:
-                items[False].append((weight, exp_avg, exp_avg_sq, grad, None, self._rule(task)))
+            if rule is None or basis != (task.hyperparameters, task.step, factors):
+                basis, rule = (task.hyperparameters, task.step, factors), self._rule(task)
+            arrays: Any = slot.host_weight, slot.exp_avg, slot.exp_avg_sq, grad, slot.master
+            if bucket.spans or stop - start != slot.numel:
+                arrays = [_piece_of(array, start, stop, loaded) for array in arrays]
+            weight, exp_avg, exp_avg_sq, grad_array, master = arrays
+            weight = next(targets) if weight is None else weight
+            if master is None:
+                items[False].append((weight, exp_avg, exp_avg_sq, grad_array, None, rule))
             else:
                 # The kernel compares a 16-bit weight with its master as it goes, if it is given the weight.
                 adopt = task.is_edited or slot.host_weight is not None
-                items[adopt].append((master[0], exp_avg, exp_avg_sq, grad, weight, self._rule(task)))
+                items[adopt].append((master, exp_avg, exp_avg_sq, grad_array, weight, rule))
         bucket.tickets = [pool.adamw(batch, adopt=adopt) for adopt, batch in items.items() if batch]
 
     def _prepare_uploads(self, bucket: Bucket) -> list[Array]:
         """Pinned memory for each device weight's new value, holding its present one if that was edited."""
         if self._device is None:
             return []
-        pieces = [(piece, w) for piece in bucket.pieces if (w := piece.task.device_weight) is not None]
+        pieces = [(piece, w) for piece in bucket.pieces if (w := piece[0].device_weight) is not None]
         # A weight without a host copy of its own passes through the staging ring.
-        sizes = [piece.weight_bytes for piece, _ in pieces if piece.task.slot.mirror is None]
+        sizes = [
+            staged_bytes(stop - start, w.dtype)
+            for (task, start, stop), w in pieces
+            if task.slot.mirror is None
+        ]
         staged: Iterator[torch.Tensor] = iter(())
         if sizes:
             assert self._device.staging is not None
@@ -154,3 +164,11 @@ class Update:
         if key not in self._rules:
             self._rules[key] = AdamRule(**key[0]._asdict(), step=int(key[1]), grad_scale=key[2])
         return self._rules[key]
+
+
+def _piece_of(
+    array: Array | DiskArray | None, start: int, stop: int, loaded: Iterator[Array]
+) -> Array | None:
+    if isinstance(array, DiskArray):
+        return next(loaded)
+    return None if array is None else array.slice(start, stop)

@@ -71,6 +71,10 @@ class WeightHome:
         self.evict()
         return self._upload
 
+    def written_by(self, kernel: Fence) -> None:
+        """A kernel on another stream is updating `host`."""
+        self._upload = kernel
+
     def during_update(self, update: PendingUpdate) -> None:
         self._update = update
 
@@ -89,6 +93,6 @@ class WeightHome:
     def _load(self) -> Arrival:
         if self._copy is None:
             self._finish_update()
-            self._copy = self._link.fetch([self.host], Purpose.WEIGHTS)
+            self._copy = self._link.fetch([self.host], Purpose.WEIGHTS, self._upload)
             self._upload = self._copy.fence
         return self._copy

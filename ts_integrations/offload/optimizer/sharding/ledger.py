@@ -85,6 +85,12 @@ class Ledger:
         self.shelf.publish({item: part.fetch for item, part in self._parts.items()}, self._next_version)
         self._next_version += 1
 
+    def restock(self, values: Sequence["SharedValue"]) -> None:
+        """This rank has moved some of its parts to another tier. That is no change to the others."""
+        if self.shelf.version >= 0:
+            self._parts |= {value.item: value.own for value in values}
+            self.shelf.publish({item: part.fetch for item, part in self._parts.items()}, self.shelf.version)
+
     def read(self, value: "SharedValue") -> torch.Tensor:
         if self._parts.get(value.item) is not value.own:
             raise RankError(

@@ -19,12 +19,15 @@ class Team:
         self.ledger: Ledger | None = None
         self._shares: dict[int, Share] = {}
         self._known: list[tuple[int, int]] = []
+        self.has_formed = False
+        """Whether anything has ever been sharded."""
         self.has_changed = False
         """Whether any share has, since this was last cleared."""
 
     def review(self, params: Sequence[torch.Tensor]) -> None:
         """Shard those of the optimizer's parameters that a DDP replicates now. This does not communicate."""
-        owned = [(p, ddp) for p in params if (ddp := replicas.ddp_of(p))] if self._is_willing else []
+        is_possible = self._is_willing and replicas.any_ddp()
+        owned = [(p, ddp) for p in params if (ddp := replicas.ddp_of(p))] if is_possible else []
         if any(map(_has_uneven_inputs, {ddp for _, ddp in owned})):
             self.disband("may take different numbers of steps, since DDP's join is in use")
             return
@@ -35,7 +38,7 @@ class Team:
         members = [param for param, ddp in owned if ddp.process_group is group]
         if self.ledger is None or self.ledger.group is not group:
             self.reset()
-            self.ledger = Ledger(group, device, self._state_dtype)
+            self.ledger, self.has_formed = Ledger(group, device, self._state_dtype), True
         if (known := [(id(param), param.numel()) for param in members]) != self._known:
             self._known, self.has_changed = known, True
             self._shares = {

@@ -1,0 +1,45 @@
+"""Runs the CUDA kernels' own source on the simulator's memory, and declares what each launch touches."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+from tests import simulator
+from tests.kernels import building
+from ts_integrations.runtime import cuda_kernels
+from ts_integrations.runtime.cuda_kernels import CudaKernels
+
+load_real = cuda_kernels._load
+
+
+@functools.cache
+def _load(path):
+    with tempfile.TemporaryDirectory() as folder:
+        return load_real(building.compile_to(Path(folder, path.name), "-shared", "-fPIC", *building.KERNELS))
+
+
+def _adamw(dtype, updates, count):
+    itemsize, reads, writes = 2 if dtype else 4, [], []
+    for update in updates:
+        weight, *state, grad = update.tensors
+        writes += [
+            (weight, itemsize * update.size),
+            *((address, 4 * update.size) for address in state if address),
+        ]
+        reads += [(grad, itemsize * update.size), *([(update.factor, 8)] if update.factor else [])]
+    return reads, writes
+
+
+def _squared_norm(dtype, values, size, workspace, total):
+    reads = [(values.value, (2 if dtype else 4) * size.value)] if size.value else []
+    return reads, [(workspace.value, 8 * _load(cuda_kernels.LIBRARY).ts_norm_workspace()), (total.value, 8)]
+
+
+def install():
+    call = CudaKernels._call
+
+    def declared(kernels, name, *arguments):
+        simulator.kernel(*{"ts_adamw": _adamw, "ts_squared_norm": _squared_norm}[name](*arguments))
+        call(kernels, name, *arguments)
+
+    cuda_kernels._load, CudaKernels._call = _load, declared
