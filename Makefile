@@ -1,14 +1,21 @@
-# Each target first sets up what it needs in .venv. ARGS goes to pytest or to the script:
+# Each target but test-gpu first sets up what it needs in .venv. ARGS goes to pytest or to the script:
 #   make test ARGS="-k native"        make demo ARGS="--model openai-community/gpt2 --text book.txt"
 PYTHON ?= python3
 BIN := .venv/bin
 # Tests and tools run programs from the environment by name.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: test test-versions demo lint format dev-environment
+.PHONY: test test-gpu test-versions bench demo lint format dev-environment
 
 test: dev-environment
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+test-gpu:
+	@$(PYTHON) scripts/test_gpu.py $(ARGS)
+
+bench:
+	@$(PYTHON) scripts/set_up_venv.py bench
+	@$(BIN)/python -m benchmarks.bench $(ARGS)
 
 test-versions: dev-environment
 	$(BIN)/nox $(ARGS)

@@ -9,6 +9,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -54,6 +55,37 @@ def timed_step(optimizer):
     return seconds, moved["disk_read_bytes"]["total"], moved["disk_write_bytes"]["total"]
 
 
+class Result(NamedTuple):
+    """Medians, but for the quartiles of the update's share of the sequential rate."""
+
+    read: int
+    written: int
+    read_rate: float
+    write_rate: float
+    seconds: float
+    shares: list[float]
+    is_direct: bool
+
+
+def compare(folder, parameters=128 << 20, dtype=torch.float32, state_dtype="float32", rounds=10):
+    params = [torch.randn(parameters // 64).to(dtype).requires_grad_() for _ in range(64)]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    optimizer = ts.OffloadAdamW(params, offload_dir=folder, state_dtype=state_dtype, overlap=False)
+    optimizer.step()
+    _, read, written = timed_step(optimizer)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        plain = SequentialFile(file, written)
+        timed = [
+            (plain.best_rate(os.preadv), plain.best_rate(os.pwritev), timed_step(optimizer)[0])
+            for _ in range(rounds)
+        ]
+    shares = statistics.quantiles(
+        (read / reads + written / writes) / seconds for reads, writes, seconds in timed
+    )
+    return Result(read, written, *map(statistics.median, zip(*timed, strict=True)), shares, plain.is_direct)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -63,24 +95,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=10)
     args = parser.parse_args()
 
-    dtype = getattr(torch, args.dtype)
-    params = [torch.randn(args.parameters // 64).to(dtype).requires_grad_() for _ in range(64)]
-    for param in params:
-        param.grad = torch.randn_like(param)
-    optimizer = ts.OffloadAdamW(params, offload_dir=args.folder, state_dtype=args.state_dtype, overlap=False)
-    optimizer.step()
-    _, read, written = timed_step(optimizer)
-
-    rounds = []
-    with tempfile.TemporaryFile(dir=args.folder) as file:
-        plain = SequentialFile(file, written)
-        for _ in range(args.rounds):
-            rounds.append((plain.best_rate(os.preadv), plain.best_rate(os.pwritev), timed_step(optimizer)[0]))
-
-    shares = [(read / reads + written / writes) / seconds for reads, writes, seconds in rounds]
-    low, share, high = statistics.quantiles(shares, n=4)
-    reads, writes, seconds = map(statistics.median, zip(*rounds, strict=True))
-    print(f"{args.parameters:,} {args.dtype} parameters, {'direct' if plain.is_direct else 'buffered'} I/O")
+    result = compare(args.folder, args.parameters, getattr(torch, args.dtype), args.state_dtype, args.rounds)
+    read, written, reads, writes, seconds, (low, share, high), is_direct = result
+    print(f"{args.parameters:,} {args.dtype} parameters, {'direct' if is_direct else 'buffered'} I/O")
     print(f"Sequential: reads {reads / 1e9:.2f} GB/s, writes {writes / 1e9:.2f} GB/s")
     print(f"A step reads {read / 1e9:.2f} GB and writes {written / 1e9:.2f} GB in {seconds:.2f} s")
     print(f"That is {share:.0%} ({low:.0%} to {high:.0%}) of the sequential rate.")

@@ -15,14 +15,15 @@ import time
 from pathlib import Path
 
 import torch
-from touch import touch_only
 
 import ts_integrations as ts
+from benchmarks.touch import touch_only
 from ts_integrations.runtime.cpus import default_threads
 from ts_integrations.runtime.native import HostPool
 
 HYPERPARAMETERS = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 OURS = "OffloadAdamW"
+MANY = 2000
 WARM_UP_ROUNDS = 3
 # OpenMP's threads spin for a while after torch or DeepSpeed returns, and would slow whoever comes next.
 PAUSE_SECONDS = 0.03
@@ -87,12 +88,32 @@ def time_interleaved(steps, rounds):
     return {name: times[WARM_UP_ROUNDS:] for name, times in seconds.items()}
 
 
+def compare(parameters, tensors, dtype, threads, rounds):
+    contenders = {OURS: offloaded, "torch fused AdamW": torch_fused, "Touch only": touch_only}
+    if importlib.util.find_spec("deepspeed"):
+        contenders["DeepSpeed CPUAdam"] = deepspeed_cpu_adam
+    steps = {
+        name: make(make_params(parameters, tensors, dtype), threads) for name, make in contenders.items()
+    }
+    steps[f"{OURS}, {MANY:,} tensors"] = offloaded(make_params(parameters, MANY, dtype), threads)
+    start, others = time.perf_counter(), others_cpu_seconds()
+    seconds = time_interleaved(steps, rounds)
+    busy_cores = (others_cpu_seconds() - others) / (time.perf_counter() - start)
+    if busy_cores > QUIET_CORES:
+        print(f"Other processes kept {busy_cores:.1f} cores busy. Discard these figures and run again.")
+    return seconds
+
+
+def ratio_to_ours(seconds, name):
+    low, median, high = statistics.quantiles(t / o for t, o in zip(seconds[name], seconds[OURS], strict=True))
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"
+
+
 def print_table(dtype, seconds):
-    print(f"\n{dtype:20}{'median ms':>10}{'best ms':>10}   our speed over theirs (quartiles)")
+    print(f"\n{dtype:30}{'median ms':>10}{'best ms':>10}   our speed over theirs (quartiles)")
     for name, times in seconds.items():
-        low, median, high = statistics.quantiles(t / o for t, o in zip(times, seconds[OURS], strict=True))
-        ratio = "" if name == OURS else f"   {median:.2f} ({low:.2f} to {high:.2f})"
-        print(f"{name:20}{statistics.median(times) * 1000:10.1f}{min(times) * 1000:10.1f}{ratio}", flush=True)
+        ratio = "" if name == OURS else f"   {ratio_to_ours(seconds, name)}"
+        print(f"{name:30}{statistics.median(times) * 1000:10.1f}{min(times) * 1000:10.1f}{ratio}", flush=True)
 
 
 def others_cpu_seconds():
@@ -132,22 +153,9 @@ def main():
     print(f"{processor_name()}, {HostPool(1).instruction_set}, {arguments.threads} threads")
     print(f"{arguments.parameters:,} parameters in {arguments.tensors} tensors, {arguments.rounds} rounds")
     print(f"torch {torch.__version__}")
-    contenders = {OURS: offloaded, "torch fused AdamW": torch_fused, "Touch only": touch_only}
-    if importlib.util.find_spec("deepspeed"):
-        print(f"DeepSpeed {importlib.metadata.version('deepspeed')}")
-        contenders["DeepSpeed CPUAdam"] = deepspeed_cpu_adam
-    else:
-        print("DeepSpeed is not installed, so its CPUAdam is left out.")
-
     for dtype in arguments.dtypes:
         shape = (arguments.parameters, arguments.tensors, getattr(torch, dtype))
-        steps = {name: make(make_params(*shape), arguments.threads) for name, make in contenders.items()}
-        start, others = time.perf_counter(), others_cpu_seconds()
-        print_table(dtype, time_interleaved(steps, arguments.rounds))
-        busy_cores = (others_cpu_seconds() - others) / (time.perf_counter() - start)
-        if busy_cores > QUIET_CORES:
-            print(f"Other processes kept {busy_cores:.1f} cores busy. Discard these figures and run again.")
-        del steps
+        print_table(dtype, compare(*shape, arguments.threads, arguments.rounds))
 
 
 if __name__ == "__main__":

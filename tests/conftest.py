@@ -22,6 +22,10 @@ from tests.harness import native_jobs
 native_jobs.track()
 if simulator.active():
     native_jobs.declare_to_simulator()
+elif torch.cuda.is_available():  # Many tests compare two runs to the bit.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.backends.cudnn.allow_tf32 = False
 
 
 def pytest_configure(config):
@@ -70,6 +74,8 @@ def device_limit(cuda):
     """`device_limit(nbytes)` lets the test allocate that much more device memory than is in use now."""
 
     def limit(nbytes):
+        if nbytes < 1 << 30 and not simulator.active():
+            pytest.skip("A real allocator's segments and workspaces do not fit so small a budget")
         gc.collect()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()

@@ -16,6 +16,7 @@ def test_a_sound_install_passes(cuda, run):
     assert [findings[f"{name} door"] for name in ("lightning", "transformers", "accelerate")] == [
         "registered"
     ] * 3
+    assert "update=gpu" in findings["CUDA kernels"]
     assert findings["Pinning"].startswith("works")
     assert findings["Self-check"].startswith("passed: after 5 steps on cuda")
 

@@ -18,6 +18,17 @@ def test_the_link_and_the_device_are_measured_as_the_simulator_is_set(sim):
     assert torch.equal(torch.get_rng_state(), generator)
 
 
+@pytest.mark.parametrize(
+    ("host_rate", "faster"), [(1e9, "update=gpu, 2.1 times"), (4e9, "update=cpu, 1.9 times")]
+)
+def test_both_updates_are_timed_and_the_faster_is_named(sim, run, monkeypatch, host_rate, faster):
+    sim.configure(capacity=64 << 20, flops=1e9)
+    monkeypatch.setattr(probes, "_update_rate", lambda: host_rate)
+    out = run("profile")[1]
+    assert "GPU update" in out
+    assert faster in out
+
+
 def test_rates_are_remembered_until_they_are_refreshed_or_damaged(tmp_path, monkeypatch):
     calls, measure = [], probes.compute_rates
     monkeypatch.setattr(probes, "compute_rates", lambda device: calls.append(device) or measure(device))

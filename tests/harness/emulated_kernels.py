@@ -9,6 +9,7 @@ from tests.kernels import building
 from ts_integrations.runtime import cuda_kernels
 from ts_integrations.runtime.cuda_kernels import CudaKernels
 
+LINK_RATE = 25e9
 load_real = cuda_kernels._load
 
 
@@ -39,7 +40,11 @@ def install():
     call = CudaKernels._call
 
     def declared(kernels, name, *arguments):
-        simulator.kernel(*{"ts_adamw": _adamw, "ts_squared_norm": _squared_norm}[name](*arguments))
+        if name == "ts_adamw":  # It is as fast as the link brings its operands.
+            nbytes = sum(4 * update.size * update.on_host.bit_count() for update in arguments[1])
+            simulator.kernel(*_adamw(*arguments), seconds=nbytes / LINK_RATE)
+        else:
+            simulator.kernel(*_squared_norm(*arguments))
         call(kernels, name, *arguments)
 
     cuda_kernels._load, CudaKernels._call = _load, declared

@@ -14,9 +14,9 @@ import torch
 
 from ts_integrations.cli.self_check import compare_with_stock
 from ts_integrations.config import format_bytes
-from ts_integrations.errors import TrainStreamError
+from ts_integrations.errors import ConfigError, TrainStreamError
 from ts_integrations.planning.profile import survey
-from ts_integrations.runtime import host_memory
+from ts_integrations.runtime import cuda_kernels, host_memory
 from ts_integrations.runtime.cpus import default_threads
 from ts_integrations.runtime.link import Link
 from ts_integrations.runtime.native import choose_instruction_set, instruction_sets
@@ -50,7 +50,7 @@ def doctor() -> int:
         **{name: functools.partial(_version, name) for name in _PACKAGES},
         "Device": _device,
         "Host kernel": _host_kernel,
-        "CUDA kernels": lambda: "none in this version, whose update runs on the host",
+        "CUDA kernels": _cuda_kernels,
         "Pinning": _pinning,
         **{f"{name} door": functools.partial(_front_door, name) for name in _FRONT_DOORS},
         "Self-check": compare_with_stock,
@@ -87,6 +87,17 @@ def _host_kernel() -> str:
     return (
         f"{choose_instruction_set(None)} (of {', '.join(instruction_sets())}) on {default_threads()} threads"
     )
+
+
+def _cuda_kernels() -> str:
+    """Their absence is no failure, since only ``update=gpu`` needs them."""
+    if not torch.cuda.is_available():
+        return f"{'built' if cuda_kernels.LIBRARY.exists() else 'not built'}, and not needed without a GPU"
+    try:
+        cuda_kernels.CudaKernels.on(torch.device("cuda", torch.cuda.current_device()))
+    except ConfigError as error:
+        return str(error)
+    return "they load, so update=gpu is available"
 
 
 def _pinning() -> str:

@@ -9,6 +9,7 @@ from rich.table import Table
 
 from ts_integrations.cli.tables import print_table
 from ts_integrations.config import format_bytes
+from ts_integrations.planning.hardware import Rates
 from ts_integrations.planning.profile import profile_hardware
 
 
@@ -41,9 +42,19 @@ def profile(offload_dir: str | None, device: str | None, refresh: bool, as_json:
         ("Matmul, bfloat16", rates.matmul_16bit, 1e12, "TFLOP/s"),
         ("Matmul, float32", rates.matmul_float32, 1e12, "TFLOP/s"),
         ("Host update", rates.update, 1e9, "billion float32 parameters/s"),
+        ("GPU update", rates.update_on_gpu, 1e9, "billion float32 parameters/s"),
         ("Disk read", rates.disk_read, 1e9, "GB/s"),
         ("Disk write", rates.disk_write, 1e9, "GB/s"),
     ):
         if rate is not None:
             table.add_row(name, f"{rate / scale:.3g} {unit}")
+    if hardware.has_gpu:
+        table.add_row("Faster update", _verdict(rates))
     print_table(Console(markup=False, highlight=False), table)
+
+
+def _verdict(rates: Rates) -> str:
+    if rates.update_on_gpu is None:
+        return "update=cpu. The CUDA kernels cannot run: `trainstream doctor` says why."
+    ratio = rates.update_on_gpu / rates.whole_update
+    return f"update=gpu, {ratio:.1f} times" if ratio > 1 else f"update=cpu, {1 / ratio:.1f} times"

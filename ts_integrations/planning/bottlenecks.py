@@ -15,8 +15,9 @@ def relief(bottleneck: str, config: OffloadConfig) -> str:
     """One sentence. It suggests no option that is already in force."""
     if bottleneck == "compute":
         return "No offloading option would make it much faster."
+    is_float32 = config.state_dtype == "float32"
     fewer_bytes = {
-        "set state_dtype=bfloat16 (lossy)": config.state_dtype == "float32",
+        "set state_dtype=bfloat16 (lossy)": is_float32 and config.update == "cpu" and config.state is True,
         "set state_dtype=int8 (lossy)": config.state_dtype == "bfloat16",
         "accumulate more batches in each step": True,
     }
@@ -24,8 +25,9 @@ def relief(bottleneck: str, config: OffloadConfig) -> str:
     ways = {
         "update": {
             "set overlap=true": not config.overlap,
-            "give the process more cores": config.threads is None,
-            "raise threads": config.threads is not None,
+            "set state=auto if the GPU has memory to spare": config.state is True and is_float32,
+            "give the process more cores": config.threads is None and config.update == "cpu",
+            "raise threads": config.threads is not None and config.update == "cpu",
             **fewer_bytes,
         },
         "copies": {

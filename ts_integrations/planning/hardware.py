@@ -19,6 +19,13 @@ class Rates:
     disk_read: float | None = None
     """Bytes."""
     disk_write: float | None = None
+    update_on_gpu: float | None = None
+    """Float32 parameters through the CUDA kernel of ``update=gpu``."""
+
+    @property
+    def whole_update(self) -> float:
+        """`update`, or what the link allows if the new weights cannot be uploaded that fast."""
+        return min(self.update, self.upload / 4) if self.upload else self.update
 
     def matmul(self, in_16_bits: bool) -> float:
         return (in_16_bits and self.matmul_16bit) or self.matmul_float32

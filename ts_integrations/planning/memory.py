@@ -1,5 +1,6 @@
 """The bytes that each tier holds under one placement."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from ts_integrations.config import OffloadConfig
 from ts_integrations.offload.activations.slabs import next_slab_bytes
 from ts_integrations.offload.optimizer.buckets import update_bucket_bytes
+from ts_integrations.offload.optimizer.residence import choose_resident, resident_bytes
 from ts_integrations.offload.optimizer.sharding import part_of
 from ts_integrations.offload.optimizer.slot import columns_of
 from ts_integrations.planning.footprint import Footprint, Weight, Workload
@@ -31,6 +33,42 @@ class Tiers(NamedTuple):
 
 
 def with_gpu(footprint: Footprint, workload: Workload, config: OffloadConfig, placement: Placement) -> Tiers:
+    buckets = _ddp_bucket_bytes(footprint, workload)
+    staying, footprint = split_state(footprint, workload, config, placement)
+    tiers = _with_state_offloaded(footprint, workload, config, placement)
+    tiers.device["gradients"] += buckets
+    if staying:
+        tiers.device["gradients"] += 0 if buckets else sum(weight.nbytes for weight in staying)
+        tiers.device["state"] = sum(
+            state_bytes(own_part(weight, workload, config), config) for weight in staying
+        )
+    return tiers
+
+
+def state_costs(footprint: Footprint, workload: Workload, config: OffloadConfig) -> list[int]:
+    """What keeping each weight's state on the device takes there."""
+    return [
+        w.trains * resident_bytes(w.numel, own_part(w, workload, config).numel, w.dtype)
+        for w in footprint.weights
+    ]
+
+
+def split_state(
+    footprint: Footprint, workload: Workload, config: OffloadConfig, placement: Placement
+) -> tuple[list[Weight], Footprint]:
+    """The weights whose state stays on the device, and a footprint in which only the others train."""
+    if config.state is True:
+        return [], footprint
+    costs, weights = state_costs(footprint, workload, config), footprint.weights
+    allowance = placement.resident_state if config.state == "auto" else (1 - config.state) * sum(costs)
+    chosen = set(choose_resident([weight.numel for weight in weights], costs, allowance))
+    others = [weight._replace(trains=False) if i in chosen else weight for i, weight in enumerate(weights)]
+    return [weights[i] for i in chosen if weights[i].trains], dataclasses.replace(footprint, weights=others)
+
+
+def _with_state_offloaded(
+    footprint: Footprint, workload: Workload, config: OffloadConfig, placement: Placement
+) -> Tiers:
     gradient_bytes = sum(footprint.gradient_sizes)
     piece = bucket_bytes(gradient_bytes)
     window = 2 * piece + placement.gradient_window
@@ -43,7 +81,7 @@ def with_gpu(footprint: Footprint, workload: Workload, config: OffloadConfig, pl
         gradient_window=window if config.gradients else math.inf,
     )
     outcome = _replayed(footprint, rules)
-    summed = _ddp_bucket_bytes(footprint, workload)
+    summed = 0
     if workload.accumulation > 1:  # A gradient that is added on the host is cloned for the way.
         clone = min(window, max(footprint.gradient_sizes, default=0))
         summed += placement.held_gradients + clone if config.gradients else gradient_bytes
@@ -66,11 +104,12 @@ def with_gpu(footprint: Footprint, workload: Workload, config: OffloadConfig, pl
     while host["activations"] < outcome.sent_activations:
         host["activations"] += next_slab_bytes(host["activations"])
     resident = [weight for weight in footprint.weights if weight.trains and weight.block not in streamed]
-    mirrored = {id(weight) for weight in resident if weight.dtype == torch.float32}
+    mirrored = {id(weight) for weight in resident if weight.dtype == torch.float32 and config.update == "cpu"}
     host["state"], on_disk = _divide_state(footprint, workload, config, sum(host.values()), mirrored)
     slots = piece * (workload.accumulation > 1 and bool(config.gradients))
     if len(mirrored) < len(resident) or (resident and on_disk):
         slots += update_bucket_bytes(config, gradient_bytes)
+    slots *= config.update == "cpu" or on_disk > 0
     host["buffers"] = StagingRing.SLOTS * slots + _ring_bytes(on_disk)
     return Tiers(device, host, {"state": on_disk}, outcome.sent_activations)
 

@@ -108,8 +108,11 @@ def _plan(footprint: Footprint, workload: Workload, hardware: Hardware, config: 
         )
         check("host", offloaded, config.host_memory, "host_memory")
     check("disk", sum(disk.values()), hardware.disk_space)
-    traffic = step_traffic(footprint, workload, config, placement, later)
-    timing = None if shortfalls else estimate(footprint, workload, hardware, config, traffic, later)
+    offloaded_part = (
+        memory.split_state(footprint, workload, config, placement)[1] if hardware.has_gpu else footprint
+    )
+    traffic = step_traffic(footprint, offloaded_part, workload, config, placement, later)
+    timing = None if shortfalls else estimate(offloaded_part, workload, hardware, config, traffic, later)
     return Plan(
         device=device,
         host=host,
@@ -129,6 +132,9 @@ def _steps_on_gpu(
     safe = safe_placement(config, footprint.block_weights, budget)
     first = memory.with_gpu(footprint, workload, config, safe)
     if footprint.passage is None:
+        if config.state == "auto":  # At best, it fills the device.
+            roomy = dataclasses.replace(safe, resident_state=max(budget - sum(first.device.values()), 0))
+            first = memory.with_gpu(footprint, workload, config, roomy)._replace(device=first.device)
         return first, safe, first
     demand = Demand(
         fixed=sum(first.device.values()) - first.device["weights"] + footprint.fixed_weight_bytes,
@@ -136,9 +142,13 @@ def _steps_on_gpu(
         block_activations=largest_block(footprint.passage),
         accumulated_gradients=sum(footprint.gradient_sizes) * (workload.accumulation > 1),
         largest_gradient=max(footprint.gradient_sizes, default=0),
+        state=sum(memory.state_costs(footprint, workload, config)),
     )
     placement = place(demand, config, int(USABLE * budget), safe.resident_blocks, may_grow=True)
-    return first, placement, memory.with_gpu(footprint, workload, config, placement)
+    later = memory.with_gpu(footprint, workload, config, placement)
+    if config.state == "auto":  # The first step's gradients leave, and its state is made where it will stay.
+        first = first._replace(host={**first.host, "state": later.host["state"]}, disk=later.disk)
+    return first, placement, later
 
 
 def _with_headroom(device: Bytes, footprint: Footprint, budget: float) -> Bytes:
@@ -156,13 +166,15 @@ def _remedies(
     changes: list[dict[str, Any]] = [{name: size} for name, size in budgets.items()]
     if hardware.has_gpu:
         changes += [{name: "auto"} for name in ("gradients", "activations", "weights")]
+        changes += [{"state": True}]
         changes += [{"weights": True}, {"weights": False}]
         if footprint.passage is not None:
             changes.append({"activations": False})
     else:
         changes += [{"gradients": True}, {"activations": True}]
     changes += [{"offload_dir": config.offload_dir or ANY_FOLDER}]
-    changes += [{"state_dtype": "bfloat16"}, {"state_dtype": "int8"}]
+    if config.state is True and config.update == "cpu":
+        changes += [{"state_dtype": "bfloat16"}, {"state_dtype": "int8"}]
     changes = [change for change in changes if config.replace(**change) != config]
 
     found: list[dict[str, Any]] = []

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
+from ts_integrations.errors import ConfigError
 from ts_integrations.runtime import device_memory, host_memory
 from ts_integrations.runtime.cpus import default_threads
+from ts_integrations.runtime.cuda_kernels import AdamOptions, CudaKernels, Update
 from ts_integrations.runtime.disk import SpillFile
 from ts_integrations.runtime.link import Link
 from ts_integrations.runtime.native import AdamRule, HostPool, as_array
@@ -33,6 +35,7 @@ def compute_rates(device: torch.device) -> Figures:
         "matmul_16bit": _matmul_rate(device, torch.bfloat16),
         "matmul_float32": _matmul_rate(device, torch.float32),
         "update": _update_rate(),
+        "update_on_gpu": _gpu_update_rate(device) if device.type == "cuda" else None,
     }
 
 
@@ -99,6 +102,25 @@ def _update_rate() -> float:
         return numel / _fastest(lambda: pool.adamw(items, adopt=False).wait())
     finally:
         pool.close()
+
+
+def _gpu_update_rate(device: torch.device) -> float | None:
+    """None without the kernels, or where memory cannot be pinned for them."""
+    numel = min(16 * _MiB, device_memory.capacity(device) // 64, (available_ram() or 1 << 40) // 64)
+    try:
+        kernels = CudaKernels.on(device)
+    except ConfigError:
+        return None
+    exp_avg, exp_avg_sq, grad = host_memory.allocate_many(
+        [numel] * 3, torch.float32, Purpose.STAGING, Link.to(device)
+    )
+    if not grad.fill_(0.1).is_pinned():
+        return None
+    options = AdamOptions(lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.01, step=1)
+    update = Update(
+        torch.ones(numel, dtype=torch.float32, device=device), None, exp_avg, exp_avg_sq, grad, None, options
+    )
+    return numel / _fastest(lambda: kernels.adamw([update]), device)
 
 
 def _fastest(run: Callable[[], object], device: torch.device | None = None) -> float:

@@ -24,7 +24,8 @@ from ts_integrations.runtime.cpus import default_threads
 from ts_integrations.runtime.native import choose_instruction_set
 from ts_integrations.runtime.ram import available_ram
 
-_NAMES = [field.name for field in dataclasses.fields(Rates)]
+_DISK_NAMES = {"disk_read", "disk_write"}
+_COMPUTE_NAMES = {field.name for field in dataclasses.fields(Rates)} - _DISK_NAMES
 
 
 def profile_hardware(
@@ -96,7 +97,7 @@ def _recall(path: Path) -> probes.Figures | None:
         figures = json.loads(path.read_text())
     except (OSError, ValueError):
         return None
-    is_whole = isinstance(figures, dict) and list(figures) in (_NAMES[:-2], _NAMES[-2:])
+    is_whole = isinstance(figures, dict) and set(figures) in (_COMPUTE_NAMES, _DISK_NAMES)
     is_sound = is_whole and all(x is None or (isinstance(x, float) and x > 0) for x in figures.values())
     return figures if is_sound else None
 

@@ -11,6 +11,7 @@ from ts_integrations.planning.traffic import Traffic
 MATMUL_SHARE = 0.6
 """Of the rate of a large matrix product, which a whole model is taken to reach."""
 _FLOAT32_UPDATE_BYTES = 28  # The weight and both moments are read and written, and the gradient is read.
+_FLOAT32_MAPPED_BYTES = 12  # Both moments and the gradient come over the link.
 
 
 class Estimate(NamedTuple):
@@ -45,6 +46,9 @@ def estimate(
     gradients = sum(footprint.gradient_sizes)
     touched = sum(2 * state_bytes(weight, config) for weight in footprint.weights) + 3 * gradients
     parts["update"] = ranks * touched / workload.shards(config) / (_FLOAT32_UPDATE_BYTES * rates.update)
+    if config.update == "gpu" and hardware.has_gpu and rates.upload:
+        link_rate = rates.update_on_gpu * _FLOAT32_MAPPED_BYTES if rates.update_on_gpu else rates.upload
+        parts["update"] = (tiers.host["state"] + gradients / workload.shards(config)) / link_rate
     beside_compute, after_compute = parts["compute"], parts["update"]
     if hardware.has_gpu:
         if rates.upload is None or rates.download is None:

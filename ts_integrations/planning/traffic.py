@@ -16,12 +16,18 @@ class Traffic(NamedTuple):
 
 
 def step_traffic(
-    footprint: Footprint, workload: Workload, config: OffloadConfig, placement: Placement, tiers: Tiers
+    whole: Footprint,
+    footprint: Footprint,
+    workload: Workload,
+    config: OffloadConfig,
+    placement: Placement,
+    tiers: Tiers,
 ) -> Traffic:
+    """In `footprint`, only the weights whose state leaves the device train."""
     batches, world, shards = workload.accumulation, workload.ranks * workload.nodes, workload.shards(config)
     gradients, own = sum(footprint.gradient_sizes), updated_bytes(footprint, workload, config)
     # DDP reduces the gradients with two passes round the ring, and gathering the weights takes a third.
-    network = (2 + (shards > 1)) * gradients * (world - 1) // world
+    network = (2 + (shards > 1)) * sum(whole.gradient_sizes) * (world - 1) // world
     if not tiers.device:
         return Traffic(0, 0, network)
     streamed = streamed_blocks(footprint.blocks, placement.resident_blocks)
@@ -29,6 +35,8 @@ def step_traffic(
     unheld = (gradients - placement.held_gradients) * bool(config.gradients) * (batches > 1)
     down = batches * tiers.sent_activations + own + (batches - 1) * unheld
     up = batches * (tiers.sent_activations + 2 * tiers.host["weights"])
+    if config.update == "gpu":  # The kernel reads and writes the state over the link.
+        down, up = down + tiers.host["state"], up + tiers.host["state"]
     if shards == 1:
         return Traffic(down, up + gradients - away, network)
     # A sum on the host takes the last batch too and returns to DDP. So do streamed weights, to be gathered.

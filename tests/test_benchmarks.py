@@ -1,0 +1,27 @@
+"""The benchmarks' GPU path, which would otherwise first run on somebody's card. No time is judged here."""
+
+import types
+
+import pytest
+
+from benchmarks import bench, report, setups, train
+
+
+@pytest.mark.parametrize("name", sorted({*setups.FOR_SPEED, *setups.FOR_MEMORY} - {"FSDP2 CPU offload"}))
+def test_each_set_up_trains(sim, name):
+    if package := setups.missing_package(name):
+        pytest.skip(f"{package} is not installed")
+    arguments = types.SimpleNamespace(setup=name, model="tiny", shape=(2, 1, 16), dtype="bfloat16", steps=1)
+    assert min(train.measure(arguments).values()) > 0
+    if not name.startswith(setups.OURS):
+        sim.reports()  # The peers' ordering is their own affair.
+
+
+def test_a_child_process_gives_rows_and_they_become_a_table_and_a_chart(sim, tmp_path, monkeypatch):
+    monkeypatch.setattr(setups, "missing_package", lambda name: "torchao" * ("torchao" in name))
+    names = ["FSDP2 CPU offload", "torchao (cannot clip)", setups.OURS]
+    rows = list(bench.gpu_rows(["tiny"], [32], names, "--simulate", batch_tokens=16))
+    assert [isinstance(row.figure, float) for row in rows] == [True, False, True] * 2
+    report.write(tmp_path, rows, "a machine", "versions")
+    assert "| torchao (cannot clip) | torchao is not installed |" in (tmp_path / "results.md").read_text()
+    assert "FSDP2 CPU offload" in (tmp_path / "results.svg").read_text()
