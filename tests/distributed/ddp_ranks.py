@@ -247,7 +247,14 @@ def check_ranks_that_differ_are_told_so_and_get_stocks_result(device, folder):
         with parallel.join():
             train(parallel, optimizer, (1,) * (1 + dist.get_rank()), first=2)
 
+    def own_noise(parallel, optimizer):
+        backward(parallel, 2)
+        for param in parallel.parameters():
+            param.grad.mul_(torch.randn(param.shape).sign().to(device))  # The norms stay as they were.
+        optimizer.step()
+
     causes = {alone: "no_sync", own_rate: "hyperparameters", dropped_gradient: "different parameters"}
+    causes |= {own_noise: "different gradients"}
     for differ, cause in (causes | ({uneven: "join"} if device.type == "cpu" else {})).items():
 
         def scenario(offload, differ=differ, cause=cause):
@@ -259,6 +266,23 @@ def check_ranks_that_differ_are_told_so_and_get_stocks_result(device, folder):
             return snapshot([parallel, loops.moments(optimizer)])
 
         parity(scenario, device)
+
+
+def check_ranks_that_train_different_parameters_from_the_start_keep_them_whole(device, folder):
+    def scenario(offload):
+        model = models.net().to(device)
+        parallel, seen = DistributedDataParallel(model), []
+        own = list(model.blocks[dist.get_rank()].parameters())  # As ZeroRedundancyOptimizer divides them.
+        for step in range(2):
+            optimizer = (ts.OffloadAdamW if offload else torch.optim.AdamW)(own)
+            if seen:
+                optimizer.load_state_dict(seen[-1])
+            with pytest.warns(match="different parameters") if offload else contextlib.nullcontext():
+                train(parallel, optimizer, (1,), first=step)
+            seen.append(copy.deepcopy(optimizer.state_dict()))
+        return snapshot([model, seen[-1]["state"]])
+
+    parity(scenario, device)
 
 
 def check_one_rank_can_copy_the_optimizer_and_all_can_unwrap_it(device, folder):

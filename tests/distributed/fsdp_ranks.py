@@ -43,7 +43,9 @@ def train(model, optimizer, device, steps=3, first=0, clips=True):
         if clips:
             norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.1).full_tensor())
         optimizer.step()
-        if device.type == "cuda" and not isinstance(optimizer, ts.OffloadAdamW):
+        if device.type == "cuda" and (
+            not isinstance(optimizer, ts.OffloadAdamW) or optimizer.core.device_bytes
+        ):
             torch.cuda.synchronize()  # FSDP2 orders these gradients' reuse later than the simulator asks.
         optimizer.zero_grad()
     return norms
@@ -61,6 +63,15 @@ def whole(value):
 
 def outcome(model, optimizer):
     return whole([dict(model.named_parameters()), loops.moments(optimizer)])
+
+
+def check_entries_are_in_one_order_on_all_ranks_though_some_have_empty_pieces(device, folder):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
+    fully_shard(model, mesh=init_device_mesh(device.type, (dist.get_world_size(),)))
+    optimizer = ts.OffloadAdamW(model.parameters(), offload_dir=folder)
+    model(torch.ones(2, 8, device=device)).sum().backward()
+    optimizer.step()
+    assert list(optimizer.state_dict()["state"]) == [0, 1, 2, 3]
 
 
 def check_ranks_match_stock_fsdp2_and_each_other_with_a_share_of_the_state_each(device, folder):

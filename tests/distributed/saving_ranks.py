@@ -25,6 +25,10 @@ def save_distributed(model, optimizer, path):
     dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=path)
 
 
+def save_in_the_background(model, optimizer, path):
+    dcp.async_save(get_optimizer_state_dict(model, optimizer), checkpoint_id=path).result()
+
+
 def load_distributed(model, optimizer, path):
     state = get_optimizer_state_dict(model, optimizer)
     dcp.load(state, checkpoint_id=path)
@@ -42,6 +46,7 @@ def save(folder):
     parallel, optimizer = build()
     train(parallel, optimizer)
     save_distributed(parallel, optimizer, folder / "ddp")
+    save_in_the_background(parallel, optimizer, folder / "background")
     is_first = dist.get_rank() == 0
     dist.destroy_process_group()
     if is_first:
@@ -60,6 +65,10 @@ def resume(folder):
     load_distributed(parallel, optimizer, folder / "ddp")
     assert_same_bits(optimizer.state_dict()["state"], expected["ddp"])
     train(parallel, optimizer, (1,))
+
+    parallel, optimizer = build()
+    load_distributed(parallel, optimizer, folder / "background")
+    assert_same_bits(optimizer.state_dict()["state"], expected["ddp"])
 
     parallel, optimizer = build()
     for turn in range(dist.get_world_size()):  # Loading starts no collective.

@@ -114,7 +114,6 @@ def _prepare_model(
 ) -> Any:
     """Place the model before Accelerate's ``model.to(device)``, which then has nothing left to move."""
     if (session := session_of(self)) and not self.is_fsdp2:
-        preparing.prefer_bucket_views(self, self.trainstream_plugin.config)
         places = self.device_placement if device_placement is None else device_placement
         session.add_model(model, self.device if places else None)
     return original(self, model, device_placement, *args, **kwargs)

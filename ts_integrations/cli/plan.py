@@ -123,7 +123,6 @@ def _host_budget(all_spilled: planner.Plan, ram: int, gpus: int) -> int | None:
     """A ``host_memory`` that gives state the RAM which is still free when all of it is on disk."""
     host = all_spilled.host
     room = int(_RAM_SHARE * ram) - sum(host.values())
-    covered = (
-        sum(host.values()) - host["buffers"] if all_spilled.device else 0
-    )  # By the option, beside state.
+    # What the option covers beside state.
+    covered = sum(host.values()) - host["buffers"] if all_spilled.device else 0
     return (room + covered) // gpus >> 20 << 20 if room >= gpus << 20 else None

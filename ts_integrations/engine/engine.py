@@ -157,9 +157,8 @@ class Engine:
         for name in ("activations", "weights"):
             if getattr(config, name) not in ("auto", False):
                 require_blocks(self.blocks, f"{name}={getattr(config, name)}")
-        if (
-            config.device is None and not self._is_sharded
-        ):  # Whatever the user has left on the CPU stays there.
+        if config.device is None and not self._is_sharded:
+            # Whatever the user has left on the CPU stays there.
             self.blocks = [block for block in self.blocks if all(p.is_cuda for p in block.parameters())]
         if self.blocks and config.activations:
             share = True if config.activations == "auto" else config.activations

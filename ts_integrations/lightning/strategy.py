@@ -82,10 +82,8 @@ class TrainStreamStrategy(_AnyStrategy):  # type: ignore[misc]
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        if devices := getattr(
-            self, "parallel_devices", None
-        ):  # Lightning's launchers set no variable for it.
-            ranks.declare_local_ranks(len(devices))
+        if devices := getattr(self, "parallel_devices", None):
+            ranks.declare_local_ranks(len(devices))  # Lightning's launchers set no variable for it.
 
     def _become_strategy(self) -> None:
         # DDPStrategy is wrong for one device: it would shuffle through a DistributedSampler, and
@@ -108,11 +106,7 @@ class TrainStreamStrategy(_AnyStrategy):  # type: ignore[misc]
             initialize(device=devices[0])
             return
         is_interactive = hasattr(sys, "ps1") or sys.flags.interactive
-        defaults = {
-            "start_method": "fork" if is_interactive else "popen",
-            # Gradients then stay in DDP's buckets, and each rank downloads only its part.
-            "gradient_as_bucket_view": self.config.shard,
-        }
+        defaults = {"start_method": "fork" if is_interactive else "popen"}
         initialize(**cluster, **defaults | self._ddp_arguments)
         self.num_nodes, self._layer_sync = num_nodes, layer_sync
         (self._set_world_ranks if namespace.is_fabric else self.set_world_ranks)()

@@ -1,6 +1,7 @@
 """Finds the DDP that keeps a parameter the same on several ranks, whenever that DDP was built."""
 
 import weakref
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,12 @@ def ddp_of(param: torch.Tensor) -> DistributedDataParallel | None:
     """None with a single rank, and for a parameter whose gradient DDP does not reduce."""
     ddp = _owners.get(id(param))
     return ddp if ddp is not None and dist.is_initialized() and hasattr(ddp, "reducer") else None
+
+
+def are_all_of_their_ddp(params: Sequence[torch.Tensor]) -> bool:
+    """Whether no DDP that reduces one of these also reduces a parameter that is not among them."""
+    ids, ddps = set(map(id, params)), set(filter(None, map(ddp_of, params)))
+    return all(id(param) in ids for ddp in ddps for param in ddp.parameters() if ddp_of(param) is ddp)
 
 
 def note(ddp: nn.Module, name: str, module: nn.Module | None) -> None:

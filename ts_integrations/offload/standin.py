@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from ts_integrations.errors import UnsupportedError
+from ts_integrations.offload import async_save
 from ts_integrations.offload.layout import Geometry, Layout
 
 aten = torch.ops.aten
@@ -50,6 +51,7 @@ class StandIn(torch.Tensor):
             cls, shape, strides, offset, dtype=dtype, device=backing.device
         )
         _refuse_as_data()
+        async_save.teach(StandIn)
         self.backing, self.geometry = backing, None if geometry == whole else geometry
         return self
 
@@ -116,9 +118,8 @@ def _refuse_as_data() -> torch.library.Library:
         return aten._has_compatible_shallow_copy_type.default.decompose(target, value)
 
     library = torch.library.Library("aten", "IMPL")
-    library.impl(
-        "_has_compatible_shallow_copy_type", check, "PythonTLSSnapshot"
-    )  # Reached by subclasses only.
+    # Only subclasses reach this dispatch key.
+    library.impl("_has_compatible_shallow_copy_type", check, "PythonTLSSnapshot")
     return library
 
 

@@ -1,7 +1,7 @@
 """Keeps a rank that has finished alive until no other rank can still ask for its shards.
 
-Rank 0 usually saves last, when the others have reached the end of the script. A rank that fails leaves at
-once instead, since the others are then waiting for it in a collective.
+Rank 0 usually saves last, when the others have reached the end of the script. But if they are all waiting for
+this rank in a collective, only its exit can tell them and the launcher that it will never come.
 """
 
 import functools
@@ -9,11 +9,14 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import time
 from typing import Any, NoReturn
 
 from ts_integrations.runtime import peers
 
 _QUIET_SECONDS = 60.0
+_STUCK_SECONDS = 10.0  # Of finding every other rank stuck, whenever it was asked. A tenth after a failure.
+_ASKING_SECONDS = 0.25
 _has_failed = False
 _Claiming = tuple[threading.Thread, threading.Event]
 """A thread that is claiming other ranks' shelves, and the event that tells it to stop."""
@@ -56,10 +59,27 @@ def _linger(server: peers.Server) -> None:
         stop.set()
         thread.join(1)  # A thread that is inside the store when Python shuts down aborts the process.
     peers.give_up_claims()
-    if not has_failed and not server.wait_for_readers(_QUIET_SECONDS):
+    server.is_leaving = True
+    is_interrupted = isinstance(raised, KeyboardInterrupt)
+    stuck_seconds = _STUCK_SECONDS / 10 if has_failed else _STUCK_SECONDS
+    # A wait for NCCL can be anywhere in a script and is not seen, so after a failure patience is short.
+    if not is_interrupted and not _outwait(server, _QUIET_SECONDS, stuck_seconds) and not has_failed:
         sys.stderr.write(
             "trainstream: this rank has finished, and waits for the others, which may yet save the "
             "optimizer state that it holds.\n"
         )
-        server.wait_for_readers(peers.PATIENCE_SECONDS)
+        _outwait(server, peers.PATIENCE_SECONDS, stuck_seconds)
     server.hang_up()
+
+
+def _outwait(server: peers.Server, patience: float, stuck_seconds: float) -> bool:
+    """Whether nobody is going to read any more. False after `patience` seconds without a read."""
+    start = last_busy = time.monotonic()
+    while not server.wait_for_readers(_ASKING_SECONDS):
+        if not peers.are_all_stuck():
+            last_busy = time.monotonic()
+        if time.monotonic() > max(last_busy, server.last_read) + stuck_seconds:
+            return True
+        if time.monotonic() > max(start, server.last_read) + patience:
+            return False
+    return True

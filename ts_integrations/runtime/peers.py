@@ -9,12 +9,14 @@ import contextlib
 import ctypes
 import functools
 import hmac
+import math
 import os
 import secrets
 import socket
 import socketserver
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,11 +27,14 @@ import torch.distributed as dist
 from ts_integrations.errors import RankError
 from ts_integrations.runtime.addresses import REMEDY, Card, Directory, own_address
 from ts_integrations.runtime.stalls import exempt_thread
+from ts_integrations.runtime.waiting import is_waiting_for_rank
 
 PATIENCE_SECONDS = 1800.0
 """How long one rank waits for another to catch up, as torch.distributed does by default."""
 _CONNECT_SECONDS = 30.0
-_GREETING = struct.Struct("!16sq")  # The secret and a shelf's number.
+_GREETING = struct.Struct(
+    "!16sq"
+)  # The secret and a shelf's number. To ask if it is stuck, minus a process id.
 _REQUEST = struct.Struct("!qq")  # An item and its version.
 _REPLY = struct.Struct("!q")  # The number of bytes that follow, or -1.
 
@@ -69,6 +74,8 @@ class Server(socketserver.ThreadingTCPServer):
         self._shelves: weakref.WeakValueDictionary[int, Shelf] = weakref.WeakValueDictionary()
         self._changed = threading.Condition()
         self._claims: set[socket.socket] = set()
+        self.is_leaving = False
+        self.last_read = -math.inf
         threading.Thread(
             target=self.serve_forever, args=(None,), name="trainstream-peers", daemon=True
         ).start()
@@ -97,9 +104,13 @@ class Server(socketserver.ThreadingTCPServer):
         with contextlib.suppress(OSError):  # The reader has left.
             request.settimeout(_CONNECT_SECONDS)
             secret, number = _receive(request, _GREETING)
-            if hmac.compare_digest(secret, self._secret):
+            if not hmac.compare_digest(secret, self._secret):
+                return
+            if number < 0:
+                request.sendall(_REPLY.pack(self.is_leaving or is_waiting_for_rank(-number)))
+            else:
                 _tune(request, None)
-                _serve(request, self._claim(request, number))
+                self._serve(request, self._claim(request, number))
 
     def shutdown_request(self, request: socket.socket) -> None:  # type: ignore[override]
         super().shutdown_request(request)
@@ -114,15 +125,15 @@ class Server(socketserver.ThreadingTCPServer):
                 shelf.claims += 1
             return shelf
 
-
-def _serve(connection: socket.socket, shelf: Shelf | None) -> None:
-    connection.sendall(_REPLY.pack(-1 if shelf is None else 0))
-    while shelf is not None:
-        value = shelf.read(*_receive(connection, _REQUEST))
-        connection.sendall(_REPLY.pack(-1 if value is None else value.nbytes))
-        if value is not None:
-            connection.sendall(_bytes_of(value))
-        del value  # Or it would stay in RAM until the next request.
+    def _serve(self, connection: socket.socket, shelf: Shelf | None) -> None:
+        connection.sendall(_REPLY.pack(-1 if shelf is None else 0))
+        while shelf is not None:
+            value = shelf.read(*_receive(connection, _REQUEST))
+            connection.sendall(_REPLY.pack(-1 if value is None else value.nbytes))
+            if value is not None:
+                connection.sendall(_bytes_of(value))
+            self.last_read = time.monotonic()
+            del value  # Or it would stay in RAM until the next request.
 
 
 def server() -> Server:
@@ -139,6 +150,7 @@ def _server(process: int, host: str) -> Server:
 
 
 _readers: weakref.WeakSet["Reader"] = weakref.WeakSet()
+_acquaintances: dict[int, Card] = {}
 
 
 class Reader:
@@ -156,6 +168,7 @@ class Reader:
                 f"{card.host} port {card.port} ({error}). It may have exited. {REMEDY}"
             ) from error
         _readers.add(self)
+        _acquaintances[card.rank] = card
 
     def read_into(self, target: torch.Tensor, item: int, version: int) -> None:
         with self._lock:
@@ -195,6 +208,20 @@ class Reader:
 def give_up_claims() -> None:
     for reader in list(_readers):
         reader.close()
+
+
+def are_all_stuck() -> bool:
+    """Whether each other rank has exited, is exiting, or is waiting for a rank, and so will not read."""
+    return bool(_acquaintances) and all(map(_is_stuck, sorted(_acquaintances.values())))
+
+
+def _is_stuck(card: Card) -> bool:
+    try:
+        with socket.create_connection((card.host, card.port), _CONNECT_SECONDS) as connection:
+            connection.sendall(_GREETING.pack(bytes.fromhex(card.secret), -os.getpid()))
+            return _receive(connection, _REPLY) == (True,)
+    except OSError as error:
+        return isinstance(error, ConnectionError)  # One that is slow to answer may be busy saving.
 
 
 def _tune(connection: socket.socket, timeout: float | None) -> None:

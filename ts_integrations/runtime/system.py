@@ -45,9 +45,7 @@ def prefer_node(memory: mmap.mmap, node: int) -> None:
         mask = (ctypes.c_uint64 * (node // 64 + 1))(*[0] * (node // 64), 1 << node % 64)
         address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         arguments = call, address, len(memory), _MPOL_PREFERRED, ctypes.addressof(mask), 64 * len(mask) + 1, 0
-        ctypes.CDLL(None).syscall(
-            *map(ctypes.c_ulong, arguments)
-        )  # Containers may refuse. It is only advice.
+        ctypes.CDLL(None).syscall(*map(ctypes.c_ulong, arguments))  # It is only advice, and may be refused.
 
 
 def trim_heap() -> None:

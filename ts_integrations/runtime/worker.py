@@ -37,6 +37,10 @@ class Worker:
         near = sys.maxsize if seat is None else max(len(seat.cpus) // seat.ranks, 1)
         return self._threads or min(default_threads(), near)
 
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
     @functools.cached_property
     def pool(self) -> HostPool:
         """For jobs. The pool's threads inherit the CPUs of the thread that starts them."""

@@ -3,12 +3,13 @@
 Every model and optimizer passes through it, however a subclass of Trainer has built them.
 """
 
+import dataclasses
 import sys
 import weakref
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.optim import Optimizer
@@ -36,6 +37,7 @@ class OffloadingAccelerator(Accelerator):  # type: ignore[misc]
     _request: Request
     _offloaded: _Models
     _trained: _Models
+    ddp_handler: Any
 
     @classmethod
     def adopt(cls, accelerator: Accelerator, request: Request) -> "OffloadingAccelerator":
@@ -88,7 +90,10 @@ class OffloadingAccelerator(Accelerator):  # type: ignore[misc]
     ) -> Any:
         if device_placement is not False and (model not in self._offloaded or find_engine(model) is None):
             self.place(model, trains=not evaluation_mode)
-        preparing.prefer_bucket_views(self, self._request.config())
+        if self._request.config().shard and self.num_processes > 1:
+            # Each rank then downloads only its part of the gradients. Trainer keeps none past a step.
+            handler = self.ddp_handler or DistributedDataParallelKwargs()
+            self.ddp_handler = dataclasses.replace(handler, gradient_as_bucket_view=True)
         return super().prepare_model(model, device_placement=False, evaluation_mode=evaluation_mode)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:

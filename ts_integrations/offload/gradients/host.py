@@ -20,6 +20,8 @@ from ts_integrations.runtime.native import Array, HostPool, Ticket, as_array
 from ts_integrations.runtime.stalls import Cause, result_of
 from ts_integrations.runtime.traffic import Purpose
 
+SAMPLE_ELEMENTS = 8
+
 
 class Delivery(NamedTuple):
     """A gradient as a host job sees it: `array` times `factors`, once `wait` has returned."""
@@ -158,6 +160,13 @@ class HostGradient:
         # A copy from pageable memory would wait for the stream. torch keeps this one until it is done.
         staged = torch.tensor(norms, dtype=torch.float64, device="cpu")
         return staged.pin_memory().to(gradients[0].device, non_blocking=True)
+
+    def sample(self) -> torch.Tensor:
+        """Its first few elements, in float32 on the host."""
+        if self._is_zero:
+            return torch.zeros(min(self.layout.numel, SAMPLE_ELEMENTS), dtype=torch.float32, device="cpu")
+        self.deliver().wait()
+        return self.buffer.tensor[:SAMPLE_ELEMENTS].float() * self._scale()
 
     def deliver(self) -> Delivery:
         """For an update, which must then record itself as `buffer.job`."""

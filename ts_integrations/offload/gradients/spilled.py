@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch._ops import OpOverload
 
-from ts_integrations.offload.gradients.host import Delivery
+from ts_integrations.offload.gradients.host import SAMPLE_ELEMENTS, Delivery
 from ts_integrations.offload.gradients.standin import GradientStandIn, is_scalar
 from ts_integrations.offload.layout import Layout
 from ts_integrations.offload.stored import StoredValue
@@ -45,6 +45,7 @@ class DiskGradient:
         assert isinstance(self.value.place, Extent)
         self.value.last_use = self._outbox.write(self.value.place, flat)
         self._factor, self._norm = None, torch.linalg.vector_norm(self.layout.unflatten(flat))
+        self._sample = flat[:SAMPLE_ELEMENTS].to(torch.float32, copy=True)
 
     def fetch(self, *, writable: bool) -> torch.Tensor:
         flat = self.value.fetch()
@@ -58,6 +59,9 @@ class DiskGradient:
     def norm(self) -> torch.Tensor | None:
         """If it is known."""
         return self._norm.clone() if self._norm is not None and self._factor is None else None
+
+    def sample(self) -> torch.Tensor:
+        return self._sample if self._factor is None else self._sample * self._factor
 
     def deliver(self) -> Delivery:
         """Raises if it never reached the disk. The update must then record itself as `value.last_use`."""

@@ -141,9 +141,8 @@ class _Piece:
         if (local.data_ptr(), local.dtype) != (self.proxy.data_ptr(), self.proxy.dtype):
             self.proxy.data = local.detach()
         self.proxy.requires_grad_(param.requires_grad)
-        if (
-            grad is not None and grad.placements != param.placements
-        ):  # Tensor parallelism leaves partial sums.
+        if grad is not None and grad.placements != param.placements:
+            # Tensor parallelism leaves partial sums.
             grad = grad.redistribute(placements=param.placements)
         self.proxy.grad = local_of(grad)
 

@@ -19,7 +19,7 @@ from ts_integrations.offload.optimizer.overlap import Overlap
 from ts_integrations.offload.optimizer.residence import Residence
 from ts_integrations.offload.optimizer.sharding import (
     Ledger,
-    SharedValue,
+    Proposal,
     Team,
     Updated,
     find_difference,
@@ -83,7 +83,9 @@ class NativeCore(Core):
     def adopt(self) -> None:
         self.synchronize()
         if loaded := self._state.params:
-            self._team.review(self.gradients.params)
+            # Ranks whose optimizers hold only some of DDP's parameters may each hold different ones.
+            if replicas.are_all_of_their_ddp(self.gradients.params):
+                self._team.review(self.gradients.params)
             self._bind(loaded)
             self.gradients.worker.settle_here()
             if self._team.ledger is not None:
@@ -132,17 +134,30 @@ class NativeCore(Core):
             _check_kernels(device or torch.device("cpu"))
         link = None if device is None else Link.to(device)
         self._team.review(self.gradients.params)
-        tasks = list(map(Task, self._bind(params), settings))
-        if (ledger := self._team.ledger) is not None:
-            shares = [(task.slot.param, task.slot.share) for task in tasks if task.slot.share]
-            steps = [(task.slot.steps, task.hyperparameters) for task in tasks if task.slot.share]
-            if (difference := find_difference(ledger, shares, steps)) is None:
-                self._update_together(tasks, link, ledger)
-                return
-            ledger.publish(self._state.shared)
-            self._team.disband(difference)
-            tasks = list(map(Task, self._bind(params), settings))
-        self._update(tasks, link)
+        if (ledger := self._agree(params, settings)) is None:
+            self._update(list(map(Task, self._bind(params), settings)), link)
+            return
+        try:  # The ranks have met, so none is reading another's state. See Note [Reading across ranks].
+            self._update_together(list(map(Task, self._bind(params), settings)), link, ledger)
+        finally:
+            ledger.publish([] if self.gradients.worker.has_failed else self._state.shared)
+
+    def _agree(self, params: Sequence[torch.Tensor], settings: Sequence[Hyperparameters]) -> Ledger | None:
+        """The ledger, if the ranks can share this step. No state is cut into parts before that is known."""
+        if (ledger := self._team.ledger) is None:
+            return None
+        self._place()
+        self._state.bind(self._state.spread)  # This may read from other ranks, so it precedes the meeting.
+        proposals = [
+            Proposal(param, share, (self._state.steps(param), setting))
+            for param, setting in zip(params, settings, strict=True)
+            if (share := self._team.share_of(param))
+        ]
+        if (difference := find_difference(ledger, proposals)) is None:
+            return ledger
+        ledger.publish(self._state.shared)
+        self._team.disband(difference)
+        return None
 
     def _place(self) -> None:
         self._state.keep_on_device(self._residence.choose())
@@ -155,17 +170,9 @@ class NativeCore(Core):
         return self._state.bind(params)  # As a read, this waits for any other optimizer's update.
 
     def _update_together(self, tasks: list[Task], link: Link | None, ledger: Ledger) -> None:
-        """The ranks have met, so none is reading another's state. See Note [Reading across ranks]."""
-        values: list[SharedValue] = []
-        try:
-            with self._indivisible():
-                self._update(tasks, link)
-                gather_weights(
-                    [Updated(t.slot.param, t.done) for t in tasks if t.slot.share and t.done], ledger
-                )
-            values = self._state.shared
-        finally:
-            ledger.publish(values)
+        with self._indivisible():
+            self._update(tasks, link)
+            gather_weights([Updated(t.slot.param, t.done) for t in tasks if t.slot.share and t.done], ledger)
 
     def _update(self, tasks: list[Task], link: Link | None) -> None:
         self.gradients.note_step()

@@ -149,10 +149,6 @@ class Slot:
             return layout_of(param) == self.layout
         return param.dtype is dtype and param.stride() == strides and param.shape == shape
 
-    @property
-    def steps(self) -> float:
-        return self._count[0]
-
     def advance(self) -> float:
         """Count a step, and return the new count."""
         if self._hidden_master is not None:

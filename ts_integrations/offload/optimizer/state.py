@@ -14,6 +14,7 @@ from ts_integrations.offload.optimizer.core import MASTER, Entry
 from ts_integrations.offload.optimizer.sharding import SharedValue, Team
 from ts_integrations.offload.optimizer.slot import MOMENTS, Site, Slot, columns_of
 from ts_integrations.offload.optimizer.tiers import Need, Tiers
+from ts_integrations.offload.stored import StoredTensor
 from ts_integrations.offload.weights import home_of
 from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.disk import Extent, disk_bytes
@@ -52,6 +53,14 @@ class HostState:
         return [
             value for slot in self._slots.values() for value in slot.shared if value.share.ledger is ledger
         ]
+
+    @property
+    def spread(self) -> list[torch.Tensor]:
+        """The parameters whose state is partly on other ranks."""
+        return [param for param in self.params if any(map(_is_spread, self.entries[param].values()))]
+
+    def steps(self, param: torch.Tensor) -> float:
+        return float(self.entries.get(param, {}).get("step", 0))
 
     def replace(self, entries: collections.defaultdict[Any, Entry]) -> None:
         """Old tensors are left as they are, since an earlier ``state_dict`` may still hold them."""
@@ -128,6 +137,10 @@ class HostState:
         elements, hosted = self._team.elements, [p for p in params if id(p) not in self.resident]
         held = self._claimed_bytes(without=set(map(id, params)))
         on_disk = self._tiers.divide([self._need(p, elements(p)) for p in hosted], held)
+        for (
+            param
+        ) in params:  # FSDP2 gathers `entries` in their order, which must not depend on a rank's tiers.
+            self.entries.setdefault(param, {})
         in_ram = [param for param, spills in zip(hosted, on_disk, strict=True) if not spills]
         for region in in_batches(in_ram, elements, _REGION_ELEMENTS):
             sizes = [size for param in region for size in self._sizes(param, elements(param))]
@@ -172,6 +185,10 @@ class HostState:
             self._slots[id(param)] = Slot(
                 param, self.entries[param], self._config.state_dtype, places, share, site
             )
+
+
+def _is_spread(value: object) -> bool:
+    return isinstance(value, StoredTensor) and isinstance(value.backing, SharedValue)
 
 
 def _is_in_ram(slot: Slot) -> bool:

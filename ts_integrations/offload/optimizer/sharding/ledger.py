@@ -22,6 +22,7 @@ from ts_integrations.runtime.addresses import Directory
 from ts_integrations.runtime.collectives import all_gather
 
 _POLL_SECONDS = 0.05
+_COLUMNS = 3  # Two moments and a master.
 _last_number = 0  # Ranks that run the same script give their ledgers the same numbers.
 
 
@@ -130,6 +131,7 @@ class Share(NamedTuple):
 
     ledger: Ledger
     number: int
+    name: str
     part: range
 
 
@@ -140,7 +142,7 @@ class SharedValue:
 
     def __init__(self, layout: Layout, own: StoredValue, share: Share, column: int) -> None:
         self.layout, self.own, self.share = layout, own, share
-        self.item = 4 * share.number + column
+        self.item = _COLUMNS * share.number + column
 
     def fetch(self, *, writable: bool = True) -> torch.Tensor:
         return self.share.ledger.read(self)

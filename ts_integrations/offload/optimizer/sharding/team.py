@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import TrainStreamWarning
 from ts_integrations.offload import replicas
-from ts_integrations.offload.optimizer.sharding.ledger import Ledger, Share, part_of
+from ts_integrations.offload.optimizer.sharding.ledger import Ledger, Share
 from ts_integrations.runtime import ranks
 
 
@@ -41,8 +41,9 @@ class Team:
             self.ledger, self.has_formed = Ledger(group, device, self._state_dtype), True
         if (known := [(id(param), param.numel()) for param in members]) != self._known:
             self._known, self.has_changed = known, True
+            names = {id(p): name for ddp in {ddp for _, ddp in owned} for name, p in ddp.named_parameters()}
             self._shares = {
-                key: Share(self.ledger, number, part_of(numel, group.rank(), group.size(), self._state_dtype))
+                key: Share(self.ledger, number, names.get(key, ""), self.ledger.parts(numel)[group.rank()])
                 for number, (key, numel) in enumerate(known)
             }
 
