@@ -32,8 +32,20 @@ Memory memory_of(const nb::capsule& capsule) {
   const auto* tensor =
       static_cast<const nb::dlpack::dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
   if (tensor == nullptr) throw nb::python_error();
+  // torch labels pinned memory as CUDA's, on the host.
+  const int32_t device = tensor->device.device_type;
+  if (device != nb::device::cpu::value && device != nb::device::cuda_host::value) {
+    throw std::invalid_argument("The tensor is not in host memory. Move it to the CPU.");
+  }
   int64_t size = 1;
-  for (int32_t axis = 0; axis < tensor->ndim; ++axis) size *= tensor->shape[axis];
+  bool is_dense = true;
+  for (int32_t axis = tensor->ndim; axis-- > 0; size *= tensor->shape[axis]) {
+    is_dense &= tensor->strides == nullptr || tensor->shape[axis] == 1 || tensor->strides[axis] == size;
+  }
+  if (!is_dense && size > 0) {
+    throw std::invalid_argument(
+        "The tensor's elements are not stored one after another. Pass a contiguous copy.");
+  }
   if (tensor->data == nullptr && size > 0) {
     throw std::invalid_argument("The tensor has a shape but no memory. Pass one whose storage is allocated.");
   }

@@ -7,9 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_model
 
+import ts_integrations as ts
 from tests.accelerate.loops import EVERYTHING, accelerator_for, adamw, causal_loss, decay, loader, train
 from tests.harness.models import MiB, llama, net, reference_llama
 from tests.harness.parity import assert_close, assert_same_bits, offloading, snapshot
+from tests.harness.spoiling import every_spoiled_file
 
 
 class Run:
@@ -100,3 +102,25 @@ def test_a_model_four_times_the_device_trains_saves_and_resumes(device_limit, tm
     resumed = start()
     resumed.accelerator.load_state(tmp_path, map_location="on_device")  # The default with several GPUs.
     assert_same_bits(resumed.epoch(), expected)
+
+
+def _assert_refused_before_the_weights_load(folder, spoil, message):
+    saver = tiny_run(True)
+    saver.epoch()
+    saver.accelerator.save_state(folder)
+    spoil(folder / "optimizer.bin")
+    run = tiny_run(True, seed=1)
+    before = snapshot(run.model)
+    with pytest.raises(ts.CheckpointError, match=message):
+        run.accelerator.load_state(folder)
+    assert_same_bits(run.model, before)
+
+
+@every_spoiled_file
+def test_a_spoiled_checkpoint_is_refused_before_the_weights_load(cuda, tmp_path, spoil, message):
+    _assert_refused_before_the_weights_load(tmp_path, spoil, message)
+
+
+def test_another_optimizers_state_is_refused_before_the_weights_load(cuda, tmp_path):
+    other = adamw(net()).state_dict()
+    _assert_refused_before_the_weights_load(tmp_path, lambda path: torch.save(other, path), "groups of sizes")

@@ -1,5 +1,6 @@
 """Run by torchrun or alone: ``save FOLDER`` trains and saves, and ``resume FOLDER`` reads that back."""
 
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -12,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, se
 from tests.distributed import ddp_ranks, fsdp_ranks, launching
 from tests.distributed.ddp_ranks import train
 from tests.distributed.launching import assert_sharded
-from tests.harness.parity import assert_same_bits, snapshot
+from tests.harness.parity import assert_same_bits, snapshot, spilling
 
 CPU = torch.device("cpu")
 
@@ -35,7 +36,29 @@ def load_distributed(model, optimizer, path):
     set_optimizer_state_dict(model, optimizer, state)
 
 
+def outlive_the_spill_folder(folder):
+    """The ranks share it, and it is deleted under them."""
+    spill, file = folder / "spill", folder / "spilled.pt"
+    unbroken = build()
+    train(*unbroken)
+    spill.mkdir(exist_ok=True)
+    with spilling("state"):
+        train(*(first := build(offload_dir=spill)))
+    if dist.get_rank() == 0:
+        torch.save([part.state_dict() for part in first], file)
+        shutil.rmtree(spill)
+        spill.mkdir()
+    dist.barrier()
+    resumed = build(offload_dir=spill)
+    for part, state in zip(resumed, torch.load(file), strict=True):
+        part.load_state_dict(state)
+    for run in (unbroken, first, resumed):
+        train(*run, (1,))
+    assert_same_bits([first[0], resumed[0]], [unbroken[0]] * 2)
+
+
 def save(folder):
+    outlive_the_spill_folder(folder)
     sharded = fsdp_ranks.build(True, CPU)
     fsdp_ranks.train(*sharded, CPU)
     save_distributed(*sharded, folder / "fsdp")

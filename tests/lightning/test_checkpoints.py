@@ -8,8 +8,10 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
+import ts_integrations as ts
 from tests.harness import models
 from tests.harness.parity import assert_close, assert_parity, assert_same_bits, offloading
+from tests.harness.spoiling import every_spoiled_file
 from tests.lightning.scripts import STREAMED, Module, loader, moments, trainer
 
 
@@ -90,3 +92,13 @@ def test_the_best_checkpoint_is_tested_after_the_fit(cuda, tmp_path):
         return run.test(module, loader(1), ckpt_path="best", verbose=False), module
 
     assert_parity(scenario)
+
+
+@every_spoiled_file
+def test_a_spoiled_checkpoint_is_refused_before_the_weights_load(cuda, tmp_path, spoil, message):
+    fit(True, {}, tmp_path, max_epochs=1)
+    spoil(tmp_path / "0.ckpt")
+    module = Module(models.net(seed=1))
+    with pytest.raises(ts.CheckpointError, match=message):
+        trainer(True, max_epochs=2).fit(module, loader(3), ckpt_path=tmp_path / "0.ckpt", weights_only=True)
+    assert_same_bits(module.net, models.net(seed=1))

@@ -1,3 +1,4 @@
+import gc
 import io
 from pathlib import Path
 
@@ -6,6 +7,8 @@ import torch
 from torch import nn
 
 import ts_integrations as ts
+from tests import simulator
+from tests.distributed import launching
 from tests.harness import loops, models
 from tests.harness.parity import assert_close, assert_same_bits, offloading, snapshot
 
@@ -41,6 +44,28 @@ def test_resuming_mid_schedule_gives_the_bits_of_the_unbroken_run(cuda, dtype, o
     with offloading("gradients", "weights"):
         resumed = _run(True, cuda, dtype, _run(True, cuda, dtype, **options), **options)
     assert_same_bits([resumed[0], resumed[1]["state"]], [unbroken[0], unbroken[1]["state"]])
+
+
+def _resume_from_file(path):
+    torch.save(
+        [_run(True, "cuda", torch.bfloat16, torch.load(path)), torch.cuda.max_memory_allocated()], path
+    )
+
+
+def test_a_new_process_resumes_with_the_same_bits_and_no_higher_device_peak(cuda, tmp_path):
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    with offloading("gradients"):
+        unbroken = _run(True, cuda, torch.bfloat16, steps=6)
+    peak = torch.cuda.max_memory_allocated()
+    torch.save(_run(True, cuda, torch.bfloat16), path := tmp_path / "run.pt")
+    script = f"from {__name__} import _resume_from_file; _resume_from_file({str(path)!r})"
+    launching.python("-c", script, variables=simulator.environment())
+    resumed, resumed_peak = torch.load(path)
+    assert_same_bits([resumed[0], resumed[1]["state"]], [unbroken[0], unbroken[1]["state"]])
+    assert resumed[1]["param_groups"] == unbroken[1]["param_groups"]
+    assert resumed_peak <= peak - (before if simulator.active() else 0)  # A GPU keeps cuBLAS's workspace.
 
 
 @pytest.mark.parametrize("offload_first", [False, True])
@@ -101,6 +126,12 @@ def test_saving_makes_no_copy_and_loading_leaves_an_earlier_state_dict_alone():
         (lambda saved: saved["param_groups"][0]["params"].pop(), "groups of sizes"),
         (lambda saved: saved["state"][5].update(exp_avg=torch.zeros(3)), r"exp_avg has shape \(3,\)"),
         (lambda saved: saved["state"].update({5: {"momentum_buffer": None}}), "Adam or AdamW saved"),
+        (lambda saved: saved.update(state=[]), "a dict and a list of dicts"),
+        (lambda saved: saved["param_groups"][0].pop("params"), "a dict and a list of dicts"),
+        (lambda saved: saved["state"][5].update(step="many"), "step is 'many'"),
+        (lambda saved: saved["state"][5].update(step=torch.tensor(-1.0)), "number of updates"),
+        (lambda saved: saved["state"][0].update(exp_avg=torch.ones(64, 32).int()), "int32 tensor"),
+        (lambda saved: saved["state"][0].update(exp_avg=torch.ones(64, 32, device="meta")), "on meta"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused_and_nothing_changes(spoil, message):

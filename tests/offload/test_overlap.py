@@ -2,7 +2,6 @@ import contextlib
 import copy
 import pickle
 import random
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +12,7 @@ from torch import nn
 import ts_integrations as ts
 from tests.harness import loops, models
 from tests.harness.parity import assert_parity, assert_same_bits, snapshot
+from tests.harness.waits import held_back
 from ts_integrations.offload.optimizer.update import Update
 from ts_integrations.runtime.native import HostPool
 from ts_integrations.runtime.worker import Worker
@@ -22,28 +22,6 @@ from ts_integrations.runtime.worker import Worker
 def device(request):
     torch.compiler.reset()  # Compiled code anywhere in the process turns overlap off.
     return request.getfixturevalue("cuda") if request.param == "cuda" else torch.device("cpu")
-
-
-@contextlib.contextmanager
-def held_back(monkeypatch, after_buckets=0, seconds=30):
-    """Stops updates after some buckets, until the block ends or the time is up. Yields whether it is up."""
-    gate, start, started = threading.Event(), Update._start, []
-    timer = threading.Timer(seconds, gate.set)
-
-    def gated(update, bucket, pool):
-        started.append(bucket)
-        if len(started) > after_buckets:
-            gate.wait()
-        start(update, bucket, pool)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Update, "_start", gated)
-        timer.start()
-        try:
-            yield gate.is_set
-        finally:
-            timer.cancel()
-            gate.set()
 
 
 @pytest.mark.parametrize("weights", [False, True])

@@ -1,7 +1,5 @@
 import gc
-import mmap
 import multiprocessing
-import os
 from pathlib import Path
 
 import psutil
@@ -9,6 +7,7 @@ import pytest
 import torch
 
 import ts_integrations as ts
+from tests.distributed.launching import NO_GPU, python
 from tests.harness import loops, models
 from tests.harness.parity import assert_same_bits
 from ts_integrations.runtime import host_memory
@@ -64,35 +63,54 @@ def test_refused_pinning_warns_once_and_changes_no_bit(cuda, sim, allowed):
     assert_same_bits(actual, expected)
 
 
-def test_training_works_without_linux_memory_calls(monkeypatch):
-    for name in ("MADV_HUGEPAGE", "MADV_DONTFORK", "MAP_PRIVATE"):
-        monkeypatch.delattr(mmap, name)
-    monkeypatch.delattr(os, "sched_getaffinity")
-    runs = [loops.build(offload, "cpu") for offload in (False, True)]
-    norms = [loops.train(*run) for run in runs]
-    torch.testing.assert_close(*norms)
-    assert ts.memory_report(runs[1][0])["host_bytes"]["state"] > 0
+WITHOUT_LINUX = """
+import mmap, os, sys, torch, torch._dynamo
+assert not any(name.startswith("ts_integrations") for name in sys.modules)
+sys.modules["fcntl"] = None
+mmap.mmap = type("mmap", (mmap.mmap,), {"madvise": property()})
+for module, prefixes in ((mmap, ("MADV_", "MAP_")), (os, ("O_DIRECT", "sched_", "posix_fallocate", "preadv"))):
+    for name in [name for name in dir(module) if name.startswith(prefixes) and name != "O_DIRECTORY"]:
+        delattr(module, name)
+
+from tests.harness import loops, parity
+runs = [loops.build(False, "cpu"), loops.build(True, "cpu"), loops.build(True, "cpu", offload_dir=sys.argv[1])]
+with parity.spilling("state"):
+    stock, *ours = [loops.train(*run) for run in runs]
+torch.testing.assert_close(ours, [stock, stock])
+print("It trained.")
+"""
 
 
-class _MappedBytes(torch.utils.data.Dataset):
+def test_the_package_imports_and_trains_without_linuxs_calls(tmp_path):
+    assert "It trained." in python("-c", WITHOUT_LINUX, tmp_path, variables=NO_GPU)
+
+
+class _FamilyBytes(torch.utils.data.Dataset):
+    """The proportional set sizes of the trainer and its workers, summed."""
+
     def __len__(self):
-        return 2
+        return 4
 
     def __getitem__(self, index):
-        gc.collect()
-        return psutil.Process().memory_info().rss
+        trainer = psutil.Process().parent()
+        return sum(process.memory_full_info().pss for process in (trainer, *trainer.children()))
 
 
 @pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="needs Linux's memory accounting")
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_forked_loader_workers_do_not_inherit_the_state():
-    param = torch.nn.Parameter(torch.zeros(16 * models.MiB))
+def test_forked_loader_workers_keep_no_copy_of_the_state_that_each_step_rewrites():
+    param = torch.nn.Parameter(torch.zeros(64 * models.MiB))  # Its moments take 512 MiB.
     param.grad = torch.ones_like(param)
-    loader = torch.utils.data.DataLoader(_MappedBytes(), num_workers=2, multiprocessing_context="fork")
-    optimizer = ts.OffloadAdamW([param])
-    before = max(loader)
+    loader = torch.utils.data.DataLoader(
+        _FamilyBytes(), num_workers=2, prefetch_factor=1, multiprocessing_context="fork"
+    )
+    optimizer = ts.OffloadAdamW([param], overlap=False)
+    optimizer.step()
+    idle = max(loader)
     for _ in range(3):
-        optimizer.step()
-        assert max(loader) - before < param.nbytes / 4  # The moments are twice the parameter.
-    assert optimizer.state[param]["step"] == 3
+        for nbytes in loader:
+            optimizer.step()
+            # As in stock, workers keep the old pages of a weight that is on the CPU.
+            assert nbytes - idle < 1.5 * param.nbytes
+    assert optimizer.state[param]["step"] == 13
     assert not multiprocessing.active_children()

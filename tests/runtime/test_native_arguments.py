@@ -1,9 +1,10 @@
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.dlpack import to_dlpack
 
 from ts_integrations.errors import ConfigError
-from ts_integrations.runtime.native import AdamRule, HostPool, as_array, instruction_sets
+from ts_integrations.runtime.native import AdamRule, HostPool, as_array, from_dlpack, instruction_sets
 
 OPTIONS = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.01, "step": 1}
 
@@ -155,3 +156,15 @@ def test_an_instruction_set_that_this_cpu_lacks_is_refused_with_the_choices(monk
     monkeypatch.setenv("TRAINSTREAM_ISA", name)
     with pytest.raises(ConfigError, match=f"TRAINSTREAM_ISA is '{name}'.*portable"):
         HostPool(1)
+
+
+def test_a_tensor_whose_storage_was_shortened_is_refused():
+    tensor = torch.ones(8)
+    tensor.untyped_storage().resize_(16)
+    with pytest.raises(ValueError, match="allocated"):
+        as_array(tensor)
+
+
+def test_the_extension_itself_refuses_strides_that_would_take_it_past_the_memory():
+    with pytest.raises(ValueError, match="contiguous copy"):
+        from_dlpack(to_dlpack(torch.ones(1).expand(1 << 20)))

@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM
 import ts_integrations as ts
 from tests.harness.models import llama
 from tests.harness.parity import assert_close, assert_parity, assert_same_bits, offloading, snapshot
+from tests.harness.spoiling import every_spoiled_file
 from tests.transformers.scenarios import EVERYTHING, both_placements, build, fit
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -83,3 +84,14 @@ def test_a_checkpoint_of_another_model_is_refused():
     build(True, model=llama(layers=1), **SAVING).train()
     with pytest.raises(ts.CheckpointError, match="parameter groups of sizes"):
         build(True, **SAVING).train(resume_from_checkpoint=True)
+
+
+@every_spoiled_file
+def test_a_spoiled_checkpoint_is_refused_before_the_weights_load(spoil, message):
+    build(True, **SAVING, max_steps=2).train()
+    spoil("offloaded/checkpoint-2/optimizer.pt")
+    trainer = build(True, model=llama(seed=1), **SAVING)
+    for checkpoint in (True, "offloaded/checkpoint-2"):
+        with pytest.raises(ts.CheckpointError, match=message):
+            trainer.train(resume_from_checkpoint=checkpoint)
+    assert_same_bits(trainer.model, llama(seed=1))

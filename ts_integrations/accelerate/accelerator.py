@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from ts_integrations import preparing, seams
+from ts_integrations import seams
 from ts_integrations.accelerate import checkpoints
-from ts_integrations.accelerate.patching import around
 from ts_integrations.accelerate.plugin import TrainStreamPlugin
 from ts_integrations.accelerate.session import session_of
 from ts_integrations.config import launch, setups
 from ts_integrations.errors import ConfigError
+from ts_integrations.patching import around, rebind
 from ts_integrations.runtime.prefetch import Prefetcher
 
 Method = Callable[..., Any]
@@ -29,6 +29,7 @@ SEAMS = {
     "Accelerator.log": [],
     "Accelerator.end_training": [],
     "Accelerator.load_state": [],
+    "Accelerator.register_load_state_pre_hook": ["hook"],
     "AcceleratedOptimizer": ["optimizer", "device_placement"],
 }
 PACKAGE_SEAMS = {"checkpointing.load": ["f"]}
@@ -99,7 +100,7 @@ def _prepare(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
             for item in items:
                 if any(item is each for each in self._optimizers):
                     session.add_optimizer(item.optimizer)
-                    preparing.rebind(item)
+                    rebind(item)
         session.report_ready()
     return prepared
 

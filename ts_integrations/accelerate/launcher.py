@@ -12,9 +12,9 @@ from types import ModuleType
 from typing import Any
 
 from ts_integrations import seams
-from ts_integrations.accelerate.patching import around
 from ts_integrations.config import launch, setups
 from ts_integrations.errors import ConfigError, UnsupportedError
+from ts_integrations.patching import around
 
 KEY = "trainstream_config"
 SEAMS = {

@@ -10,11 +10,12 @@ from ts_integrations.engine.api import (
     wrap,
 )
 from ts_integrations.engine.engine import Engine
-from ts_integrations.offload.optimizer import OffloadedOptimizer
+from ts_integrations.offload.optimizer import OffloadedOptimizer, checkpoint
 
 __all__ = [
     "Engine",
     "OffloadedOptimizer",
+    "checkpoint",
     "find_engine",
     "memory_report",
     "share_options",

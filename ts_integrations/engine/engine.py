@@ -26,6 +26,7 @@ from ts_integrations.offload.loss import ChunkedLoss, find_heads
 from ts_integrations.offload.optimizer import convert
 from ts_integrations.offload.weights import WeightStreamer
 from ts_integrations.planning.placement import share_of
+from ts_integrations.runtime.devices import choose_device
 from ts_integrations.telemetry.monitor import Monitor
 from ts_integrations.telemetry.report import MemoryReport, Parts, measure, summarize
 from ts_integrations.telemetry.tokens import TokenCounter
@@ -288,18 +289,6 @@ def _compute_device(model: nn.Module, config: OffloadConfig) -> torch.device:
     meshes = (param.device_mesh for param in model.parameters() if is_dtensor(param))  # type: ignore[attr-defined]
     if current is None and any(mesh.device_type == "cuda" for mesh in meshes):  # FSDP2's own CPU offload.
         current = torch.device("cuda", torch.cuda.current_device())
-    if config.device is None or config.device.type == "cpu":
-        return config.device or current or torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise ConfigError(
-            f"device={config.device} was asked for, and this torch sees no GPU. "
-            "Leave device out to compute on the CPU, or install a CUDA build of torch."
-        )
-    if config.device.index is None:
-        return current or torch.device("cuda", torch.cuda.current_device())
-    if config.device.index >= torch.cuda.device_count():
-        raise ConfigError(
-            f"device={config.device} was asked for, and there are {torch.cuda.device_count()} GPUs. "
-            "Choose a lower index."
-        )
-    return config.device
+    if config.device is None:
+        return current or torch.device("cpu")
+    return current if current and config.device == torch.device("cuda") else choose_device(config.device)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ts_integrations.engine import checkpoint as optimizer_checkpoint
 from ts_integrations.lightning.namespaces import Namespace
 
 if TYPE_CHECKING:
@@ -63,10 +64,14 @@ class _LocalFiles(_StockIO):
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         source = _local(path)
+        if source is not None and source.is_file():
+            optimizer_checkpoint.check_file(source)
         is_plain_call = not args and kwargs.keys() <= {"weights_only"}
         if not (is_plain_call and self._mapped_keys and source and zipfile.is_zipfile(source)):
             return super().load_checkpoint(path, *args, **kwargs)
         loaded: dict[str, Any] = torch.load(source, "cpu", mmap=True, **kwargs)
+        for state in loaded.get("optimizer_states", ()):  # Lightning loads the weights before these.
+            optimizer_checkpoint.check_format(state)
         # Whatever may be kept has to outlive the file.
         loaded.update(copy.deepcopy({key: loaded[key] for key in loaded if key not in self._mapped_keys}))
         return loaded

@@ -16,11 +16,12 @@ import platformdirs
 import torch
 
 from ts_integrations.config import OffloadConfig
-from ts_integrations.errors import ConfigError, DiskError
+from ts_integrations.errors import DiskError
 from ts_integrations.planning import probes
 from ts_integrations.planning.hardware import Hardware, Rates
 from ts_integrations.runtime import device_memory
 from ts_integrations.runtime.cpus import default_threads
+from ts_integrations.runtime.devices import choose_device
 from ts_integrations.runtime.native import choose_instruction_set
 from ts_integrations.runtime.ram import available_ram
 
@@ -42,7 +43,7 @@ def profile_hardware(
         refresh: Measure again, whatever is remembered.
     """
     config = OffloadConfig(offload_dir=offload_dir, device=device)
-    chosen, folder = _choose(config.device), config.offload_dir
+    chosen, folder = choose_device(config.device), config.offload_dir
     hardware = survey(chosen, folder)
     rates = _cached(_cache_file(chosen), lambda: probes.compute_rates(chosen), refresh)
     if folder is not None:
@@ -52,7 +53,7 @@ def profile_hardware(
 
 def survey(device: torch.device | None = None, folder: Path | None = None) -> Hardware:
     """What is free now, with typical rates. This measures nothing."""
-    device = _choose(device)
+    device = choose_device(device)
     if folder is not None and not folder.is_dir():
         raise DiskError(f"offload_dir {folder} is not a folder. Create it, or give one that exists.")
     has_gpu = device.type == "cuda"
@@ -62,18 +63,6 @@ def survey(device: torch.device | None = None, folder: Path | None = None) -> Ha
         host_memory=available_ram(),
         disk_space=None if folder is None else shutil.disk_usage(folder).free,
     )
-
-
-def _choose(device: torch.device | None) -> torch.device:
-    if not torch.cuda.is_available() if device is None else device.type == "cpu":
-        return torch.device("cpu")
-    index = None if device is None else device.index
-    if (index or 0) >= torch.cuda.device_count():
-        raise ConfigError(
-            f"device={device} was asked for, and this torch sees {torch.cuda.device_count()} GPUs. "
-            "Leave device out, or choose another."
-        )
-    return torch.device("cuda", torch.cuda.current_device() if index is None else index)
 
 
 def _cache_file(subject: torch.device | Path) -> Path:

@@ -25,6 +25,7 @@ from ts_integrations.runtime.system import DIRECT_ALIGNMENT
 from ts_integrations.runtime.traffic import Purpose
 
 _BOUNCE_BYTES = 2 << 20
+_CALL_BYTES = 32 << 20  # Ctrl-C is seen between calls.
 _REMEDIES = {
     errno.ENOENT: "Create the folder, or give offload_dir one that exists.",
     errno.ENOTDIR: "Give offload_dir a folder.",
@@ -120,7 +121,7 @@ class SpillFile:
         memory, done = memoryview((ctypes.c_char * nbytes).from_address(address)), 0
         while done < nbytes:  # After a short write, the next one says why.
             call = system.write_at if writes else system.read_at
-            moved = call(self._descriptor, memory[done:], offset + done)
+            moved = call(self._descriptor, memory[done : done + _CALL_BYTES], offset + done)
             done += moved
             if not moved or (self.is_direct and done % DIRECT_ALIGNMENT):
                 raise OSError(errno.EIO, f"it stopped short, after {done:,} of {nbytes:,} bytes")

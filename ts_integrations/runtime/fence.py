@@ -1,8 +1,13 @@
 """A point in a CUDA stream that other streams and host threads can wait for."""
 
+import threading
+import time
+
 import torch
 
 from ts_integrations.runtime.stalls import Cause, stalled
+
+_POLL_SECONDS = 1e-4
 
 
 class Fence:
@@ -23,4 +28,7 @@ class Fence:
     def wait(self) -> None:
         """Block this thread until the fence has fired."""
         with stalled(Cause.COPIES):
+            # CUDA's own wait ignores signals, and the main thread is the one that Ctrl-C has to reach.
+            while threading.current_thread() is threading.main_thread() and not self._event.query():
+                time.sleep(_POLL_SECONDS)
             self._event.synchronize()

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import ConfigError, UnsupportedError
+from ts_integrations.runtime.devices import choose_device
 from ts_integrations.runtime.fence import Fence
 from ts_integrations.runtime.labels import label
 from ts_integrations.runtime.link import Arrival
@@ -36,12 +37,7 @@ def prefetch(loader: Iterable[Batch], device: torch.device | str | int | None = 
             "This loader was prepared by Accelerate, which would see the epoch end a batch early and step at "
             "the wrong time. Use DataLoaderConfiguration(non_blocking=True) with pin_memory=True instead."
         )
-    chosen = OffloadConfig(device=device).device or torch.device(
-        "cuda" if torch.cuda.is_available() else "cpu"
-    )
-    if chosen.type == "cuda" and not torch.cuda.is_available():
-        raise ConfigError(f"device={chosen} was asked for, and this torch sees no GPU. Leave device out.")
-    return Prefetcher(loader, chosen)
+    return Prefetcher(loader, choose_device(OffloadConfig(device=device).device))
 
 
 class Prefetcher(Generic[Batch]):

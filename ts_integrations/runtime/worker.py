@@ -91,4 +91,6 @@ def _explain(failure: BaseException) -> TrainStreamError:
     outcome = "Weights and optimizer state may be partly updated. Restart from the last checkpoint."
     if isinstance(failure, DiskError):
         return DiskError(f"{failure} {outcome}", failure.needed_bytes)
+    if not isinstance(failure, Exception):
+        return TrainStreamError(f"An update was interrupted by {type(failure).__name__}. {outcome}")
     return TrainStreamError(f"An update or a background job failed ({failure!r}). {outcome}")

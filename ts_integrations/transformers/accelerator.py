@@ -14,7 +14,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.optim import Optimizer
 
-from ts_integrations import preparing, seams
+from ts_integrations import patching, seams
 from ts_integrations.engine import Engine, find_engine, wrap
 from ts_integrations.errors import UnsupportedError
 from ts_integrations.transformers import refusals
@@ -82,7 +82,7 @@ class OffloadingAccelerator(Accelerator):  # type: ignore[misc]
                         wrap(item, config=self._request.config(None if engine is None else engine.config))
                     )
                 elif isinstance(item, AcceleratedOptimizer) and self._attach(item.optimizer):
-                    preparing.rebind(item)
+                    patching.rebind(item)
         return prepared
 
     def prepare_model(

@@ -1,6 +1,5 @@
 """The patches on Trainer. Each calls straight through unless the user has asked for trainstream."""
 
-import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +10,8 @@ from torch import nn
 
 from ts_integrations import OffloadAdamW, seams
 from ts_integrations.config import OffloadConfig
-from ts_integrations.engine import find_engine
+from ts_integrations.engine import checkpoint, find_engine
+from ts_integrations.patching import around
 from ts_integrations.transformers import refusals
 from ts_integrations.transformers.optimizer_name import NAME
 from ts_integrations.transformers.request import requested, switches_in_call
@@ -36,26 +36,14 @@ _moved: list[str] = []
 
 def patch(trainer_class: Any) -> None:
     _moved[:] = [f"Trainer.{seam}" for seam in seams.missing(trainer_class, SEAMS)]
-    trainer_class.__init__ = _around(trainer_class.__init__, _init)
+    around(trainer_class, "__init__", _init)
     if _moved:
         return  # The constructor says so to whoever asks for trainstream.
-    trainer_class.train = _around(trainer_class.train, _train)
-    trainer_class.log = _around(trainer_class.log, _log)
-    trainer_class._move_model_to_device = _around(trainer_class._move_model_to_device, _move_model)
-    trainer_class._load_optimizer_and_scheduler = _around(
-        trainer_class._load_optimizer_and_scheduler, _resume
-    )
-    trainer_class.get_optimizer_cls_and_kwargs = staticmethod(
-        _around(trainer_class.get_optimizer_cls_and_kwargs, _choose_optimizer)
-    )
-
-
-def _around(stock: Method, replacement: Method) -> Method:
-    @functools.wraps(stock)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return replacement(stock, *args, **kwargs)
-
-    return patched
+    around(trainer_class, "train", _train)
+    around(trainer_class, "log", _log)
+    around(trainer_class, "_move_model_to_device", _move_model)
+    around(trainer_class, "_load_optimizer_and_scheduler", _resume)
+    around(trainer_class, "get_optimizer_cls_and_kwargs", _choose_optimizer)
 
 
 def _init(stock: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -79,10 +67,28 @@ def _train(stock: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         accelerator = _accelerator(trainer)
         if trainer.model_init is None:  # Otherwise a new model is about to be placed.
             accelerator.place(trainer.model)
+    if request is not None:
+        _check_checkpoint(trainer, args[0] if args else kwargs.get("resume_from_checkpoint"))
     output = stock(trainer, *args, **kwargs)
     if (monitor := _monitor(trainer)) and trainer.is_world_process_zero() and (line := monitor.conclude()):
         sys.stderr.write(line + "\n")
     return output
+
+
+def _check_checkpoint(trainer: Any, folder: Any) -> None:
+    """Trainer loads the weights long before it looks at the optimizer's file."""
+    from transformers.trainer_utils import get_last_checkpoint
+
+    if folder is True and Path(trainer.args.output_dir).is_dir():
+        folder = get_last_checkpoint(trainer.args.output_dir)
+    if isinstance(folder, str | Path) and (file := Path(folder, "optimizer.pt")).is_file():
+        checkpoint.check_file(file)
+        checkpoint.check_format(_mapped(file))
+
+
+def _mapped(file: Path) -> Any:
+    """Mapped, the file is no second copy of the state in RAM."""
+    return torch.load(file, "cpu", weights_only=True, mmap=True)
 
 
 def _log(stock: Method, trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -119,16 +125,15 @@ def _choose_optimizer(stock: Method, args: Any, model: nn.Module | None = None) 
     return OffloadAdamW, {**settings, "config": config}
 
 
-def _resume(stock: Method, trainer: Any, checkpoint: str | None) -> None:
+def _resume(stock: Method, trainer: Any, folder: str | None) -> None:
     """With several ranks, Trainer would load the whole optimizer state onto each GPU."""
-    if _REQUEST in vars(trainer) and checkpoint is not None:
-        optimizer, scheduler = Path(checkpoint, "optimizer.pt"), Path(checkpoint, "scheduler.pt")
+    if _REQUEST in vars(trainer) and folder is not None:
+        optimizer, scheduler = Path(folder, "optimizer.pt"), Path(folder, "scheduler.pt")
         if optimizer.is_file() and scheduler.is_file():
-            # Mapped, the file is no second copy of the state in RAM.
-            trainer.optimizer.load_state_dict(torch.load(optimizer, "cpu", weights_only=True, mmap=True))
+            trainer.optimizer.load_state_dict(_mapped(optimizer))
             trainer.lr_scheduler.load_state_dict(torch.load(scheduler, weights_only=True))
             return
-    stock(trainer, checkpoint)
+    stock(trainer, folder)
 
 
 def _accelerator(trainer: Any) -> "OffloadingAccelerator":

@@ -1,27 +1,19 @@
 """GradientOffloader: the hooks that take each gradient off the device as backward produces it."""
 
-import itertools
-import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Self
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from ts_integrations.config import OffloadConfig
-from ts_integrations.offload import replicas, support
-from ts_integrations.offload.gradients.channel import Buffer, Channel
+from ts_integrations.offload.gradients.channel import Channel
 from ts_integrations.offload.gradients.host import HostGradient
-from ts_integrations.offload.gradients.mapped import MappedGradient
-from ts_integrations.offload.gradients.spilled import DiskGradient, SpilledStandIn
-from ts_integrations.offload.gradients.standin import GradientStandIn, whole_gradient
-from ts_integrations.offload.layout import Layout
-from ts_integrations.offload.stored import StoredValue
+from ts_integrations.offload.gradients.standin import whole_gradient
+from ts_integrations.offload.gradients.tap import Tap
 from ts_integrations.offload.weights import layout_of
 from ts_integrations.runtime.disk import SpillFile, disk_bytes
 from ts_integrations.runtime.disk_queues import Outbox
-from ts_integrations.runtime.fence import Fence
 from ts_integrations.runtime.queues import bucket_bytes
 from ts_integrations.runtime.traffic import Purpose
 from ts_integrations.runtime.worker import Worker
@@ -57,8 +49,8 @@ class GradientOffloader:
         self.staying: Container[int] = ()
         """The ids of parameters that are updated on the device, where their gradients stay."""
         self._swept_backward = -1
-        self._disk: tuple[SpillFile, Outbox] | None = None
-        self._taps: dict[int, _Tap] = {}
+        self.disk: tuple[SpillFile, Outbox] | None = None
+        self._taps: dict[int, Tap] = {}
         self._channels: dict[torch.device, Channel] = {}
         self.add(params.parameters() if isinstance(params, nn.Module) else params)
 
@@ -66,7 +58,7 @@ class GradientOffloader:
         """Take on more parameters. Without `stream`, their gradients leave only through `collect`."""
         for param in params:
             if id(param) not in self._taps and param.is_floating_point():
-                self._taps[id(param)] = tap = _Tap(param, self)
+                self._taps[id(param)] = tap = Tap(param, self)
                 if stream:
                     tap.hook()
 
@@ -80,7 +72,7 @@ class GradientOffloader:
 
     def spill_to(self, file: SpillFile) -> None:
         if self.spills:
-            self._disk = file, Outbox()
+            self.disk = file, Outbox()
 
     def remove(self) -> None:
         """Stop streaming. Gradients that have left stay readable."""
@@ -88,7 +80,7 @@ class GradientOffloader:
             tap.release()
         self._taps.clear()
         self._channels.clear()
-        self._disk = None
+        self.disk = None
 
     def __enter__(self) -> Self:
         return self
@@ -112,7 +104,7 @@ class GradientOffloader:
     def arrive(self, param: torch.Tensor) -> None:
         """Do what the hooks do, for a parameter that has got its gradient without autograd."""
         if (tap := self._taps.get(id(param))) is not None:
-            tap._after_accumulation(param)
+            tap.after_accumulation(param)
 
     def note_step(self) -> None:
         """Expect the next step to take as many backward passes as this one took."""
@@ -160,7 +152,7 @@ class GradientOffloader:
 
     @property
     def disk_bytes(self) -> int:
-        return 0 if self._disk is None else self._disk[0].used(Purpose.GRADIENTS)
+        return 0 if self.disk is None else self.disk[0].used(Purpose.GRADIENTS)
 
     @property
     def spilling_bytes(self) -> int:
@@ -179,7 +171,7 @@ class GradientOffloader:
     def trainable_bytes(self) -> list[int]:
         return [param.nbytes for param in self.trainable]
 
-    def _sweep_after_ddp(self) -> None:
+    def sweep_after_ddp(self) -> None:
         """DDP gives a parameter that only other ranks have used its gradient without calling any hook.
 
         Left on the device, its norm would be summed in another order than theirs, and so would clipping's.
@@ -194,145 +186,9 @@ class GradientOffloader:
 
         at_end(lambda: at_end(sweep))  # Queued from there, it comes after DDP's own callback.
 
-    def _channel(self, device: torch.device) -> Channel:
+    def channel(self, device: torch.device) -> Channel:
         if device not in self._channels:
             self._channels[device] = Channel(device, self.worker, bucket_bytes(sum(self.trainable_bytes)))
         channel = self._channels[device]
         channel.window_bytes = 2 * channel.piece_bytes + self.window_bytes
         return channel
-
-
-# A parameter has one tap. A new optimizer takes over from one that is not yet collected.
-_hooked: weakref.WeakValueDictionary[int, "_Tap"] = weakref.WeakValueDictionary()
-
-_arrivals = itertools.count()
-
-
-class _Tap:
-    """One parameter's hooks. They may fire several times in a backward, and change no training state."""
-
-    def __init__(self, param: torch.Tensor, offloader: GradientOffloader) -> None:
-        self.param, self._offloader = param, offloader
-        self.expected_arrivals = 1
-        self.arrived_at: int | None = None
-        self._spare: list[Buffer] = []
-        self._spare_for_part: list[Buffer] = []
-        self._last_whole_transfer: Fence | None = None
-        self._spare_on_disk: list[StoredValue] = []
-        self._handles: list[RemovableHandle] = []
-        self._user_owns_grad = self._is_released = False
-        self._displaced: list[weakref.ref[_Tap]] = []
-
-    def hook(self) -> None:
-        if (previous := _hooked.get(id(self.param))) is not None and previous is not self:
-            previous.unhook()
-            self._displaced = [
-                tap for tap in (*previous._displaced, weakref.ref(previous)) if tap() is not None
-            ]
-        _hooked[id(self.param)] = self
-        with support.hookable(self.param):
-            self._handles = [
-                self.param.register_hook(self._before_accumulation),
-                self.param.register_post_accumulate_grad_hook(self._after_accumulation),
-            ]
-        self.take_leftover()
-
-    def take_leftover(self) -> None:
-        """Send a gradient that no hook has seen, unless it is a view of something else."""
-        grad = self.param.grad
-        if (
-            grad is not None
-            and self._handles
-            and id(self.param) not in self._offloader.staying
-            and grad.is_cuda
-            and _can_leave(grad)
-            and grad.untyped_storage().nbytes() == grad.nbytes
-        ):
-            self._replace(grad.clone()).send(measure=False)  # `zero_grad(set_to_none=False)` would keep it.
-
-    def unhook(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-
-    def release(self) -> None:
-        """Unhook for good, and hand the parameter back to the tap that this one took over from."""
-        was_hooked, self._is_released = bool(self._handles), True
-        self.unhook()
-        waiting = [tap for reference in self._displaced if (tap := reference()) and not tap._is_released]
-        if was_hooked and waiting:
-            waiting[-1].hook()
-
-    def wrap(self, grad: torch.Tensor, part: range | None = None) -> HostGradient:
-        layout, spare = layout_of(self.param), self._spare
-        flat = layout.flatten(grad.materialize() if isinstance(grad, GradientStandIn) else grad)
-        if part is not None and len(part) != len(flat):
-            layout, spare = Layout.flat(len(part), layout.dtype), self._spare_for_part
-            flat = flat[part.start : part.stop]
-            self._drop_idle_buffer()
-        kind = MappedGradient if self._offloader.uses_kernels else HostGradient
-        gradient = kind(layout, self._offloader._channel(grad.device), spare)
-        gradient.take(flat)
-        return gradient
-
-    def _drop_idle_buffer(self) -> None:
-        """The one for the whole gradient, once a step has summed its micro-batches without it."""
-        transfer = self._spare[0].transfer if self._spare else None
-        if transfer is self._last_whole_transfer:
-            self._spare.clear()
-        self._last_whole_transfer = transfer
-
-    def _replace(self, grad: torch.Tensor) -> HostGradient:
-        gradient = self.wrap(grad)
-        GradientStandIn.install(self.param, gradient)
-        return gradient
-
-    def _spill(self, grad: torch.Tensor) -> None:
-        if (disk := self._offloader._disk) is not None and grad.is_cpu and _can_leave(grad):
-            gradient = DiskGradient(layout_of(self.param), *disk, self._spare_on_disk)
-            gradient.store(gradient.layout.flatten(grad))
-            SpilledStandIn.install(self.param, gradient)
-
-    def _before_accumulation(self, incoming: torch.Tensor | None) -> None:
-        # A tensor that someone put in `.grad`, such as a view of DDP's bucket, is theirs to read and write.
-        self._user_owns_grad = self.param.grad is not None and whole_gradient(self.param.grad) is None
-        if incoming is not None and incoming.is_cuda:
-            support.check_gradient(self.param, incoming)
-
-    def _after_accumulation(self, param: torch.Tensor) -> None:
-        grad, offloader = param.grad, self._offloader
-        self.arrived_at = next(_arrivals)
-        if grad is None or self._user_owns_grad:
-            return
-        if id(param) in offloader.staying:
-            if whole_gradient(grad) is not None:  # It left before its state came.
-                param.grad = grad.clone()
-            self._spare.clear()
-            return
-        ddp = replicas.ddp_of(param)
-        if ddp is not None and ddp.gradient_as_bucket_view and ddp.require_backward_grad_sync:
-            return  # DDP is about to put a view of its bucket in this one's place.
-        if not grad.is_cuda:
-            self._spill(grad)
-            return
-        if ddp is not None:
-            offloader._sweep_after_ddp()
-        gradient = whole_gradient(grad)
-        if gradient is None:
-            if not _can_leave(grad):
-                return
-            gradient = self._replace(grad)
-        gradient.arrivals += 1
-        is_last = offloader.is_last_backward
-        if ddp is not None and not ddp.require_backward_grad_sync:
-            is_last = False
-        elif is_last is None:
-            is_last = gradient.arrivals >= self.expected_arrivals
-        offloader.accumulates |= gradient.arrivals > 1 or not is_last
-        if offloader._channel(grad.device).held_bytes > offloader.hold_bytes or is_last:
-            gradient.send()
-
-
-def _can_leave(grad: torch.Tensor) -> bool:
-    """`create_graph=True` gives gradients that are part of a graph, and those stay."""
-    is_plain = type(grad) is torch.Tensor and grad.layout == torch.strided and not grad.requires_grad
-    return is_plain and grad.dtype in support.DTYPES and grad.numel() > 0

@@ -5,18 +5,21 @@ torch's loader would move the state to the device and round it to the parameters
 
 import collections
 import copy
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim import AdamW, Optimizer
 
 from ts_integrations.errors import CheckpointError
-from ts_integrations.offload.optimizer.core import Core
+from ts_integrations.offload.optimizer.core import Core, Group
 
 FORMAT = 1
 """The newest format that this reads. A state dict that names none is in format 1."""
 _FORMAT_KEY = "trainstream_format"
+_ZIP_MAGIC = b"PK\x03\x04"
 # These choose among torch's implementations. They belong to this run, not to the one that was saved.
 _OWN_KEYS = ("params", "fused", "foreach", "capturable")
 
@@ -27,8 +30,46 @@ def load(optimizer: Optimizer, core: Core, state_dict: dict[str, Any]) -> None:
         state_dict = dict(state_dict)
     for pre_hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
         state_dict = pre_hook(optimizer, state_dict) or state_dict
-    saved_groups = _saved_groups(optimizer, state_dict)
+    groups, entries = _match(optimizer, core, state_dict)
+    core.replace(entries)
+    # From here on `entries` is the truth, so if adopting is cut short, the next step takes it up.
+    for own, group in zip(optimizer.param_groups, groups, strict=True):
+        own.update(group)
+    core.adopt()
+    for post_hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+        post_hook(optimizer)
 
+
+def check(optimizer: Optimizer, core: Core, state_dict: dict[str, Any]) -> None:
+    """Raise what `load` would. With pre-hooks, which may rewrite anything, only `load` can tell."""
+    if not optimizer._optimizer_load_state_dict_pre_hooks:
+        _match(optimizer, core, state_dict)
+
+
+def check_format(state_dict: object) -> None:
+    if isinstance(state_dict, Mapping) and (version := state_dict.get(_FORMAT_KEY, 1)) != FORMAT:
+        raise CheckpointError(
+            f"This state dict is in format {version!r}, and this release reads format {FORMAT}. "
+            "Upgrade ts-integrations."
+        )
+
+
+def check_file(path: Path) -> None:
+    """``torch.save`` writes a zip file, whose directory comes last. Other formats pass."""
+    with path.open("rb") as file:
+        is_cut_short = _ZIP_MAGIC.startswith(file.read(len(_ZIP_MAGIC))) and not zipfile.is_zipfile(file)
+    if is_cut_short:
+        raise CheckpointError(
+            f"The checkpoint file {path} is cut short, at {path.stat().st_size:,} bytes, as when a save or a "
+            "copy is interrupted. Resume from an earlier checkpoint."
+        )
+
+
+def _match(
+    optimizer: Optimizer, core: Core, state_dict: dict[str, Any]
+) -> tuple[list[Group], collections.defaultdict[Any, Any]]:
+    """The optimizer's new groups and state."""
+    saved_groups = _saved_groups(optimizer, state_dict)
     params: dict[object, torch.Tensor] = {}
     groups = []
     for own, saved in zip(optimizer.param_groups, saved_groups, strict=True):
@@ -44,25 +85,15 @@ def load(optimizer: Optimizer, core: Core, state_dict: dict[str, Any]) -> None:
             entries[params[key]] = dict(entry)
         else:
             entries[key] = entry
-
-    core.replace(entries)
-    core.adopt()
-    for own, group in zip(optimizer.param_groups, groups, strict=True):
-        own.update(group)
-    for post_hook in optimizer._optimizer_load_state_dict_post_hooks.values():
-        post_hook(optimizer)
+    return groups, entries
 
 
-def _saved_groups(optimizer: Optimizer, state_dict: object) -> list[dict[str, Any]]:
-    if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
+def _saved_groups(optimizer: Optimizer, state_dict: dict[str, Any]) -> list[Group]:
+    check_format(state_dict)
+    if not _is_well_formed(state_dict):
         raise CheckpointError(
-            "An optimizer's state dict has the keys 'state' and 'param_groups', and this one has not. "
-            "Pass what optimizer.state_dict() returned."
-        )
-    if (version := state_dict.get(_FORMAT_KEY, 1)) != FORMAT:
-        raise CheckpointError(
-            f"This state dict is in format {version!r}, and this release reads format {FORMAT}. "
-            "Upgrade ts-integrations."
+            "An optimizer's state dict has the keys 'state' and 'param_groups', a dict and a list of dicts "
+            "with 'params', and this one has not. Pass what optimizer.state_dict() returned."
         )
     saved = [len(group["params"]) for group in state_dict["param_groups"]]
     own = [len(group["params"]) for group in optimizer.param_groups]
@@ -72,3 +103,12 @@ def _saved_groups(optimizer: Optimizer, state_dict: object) -> list[dict[str, An
             "Build the optimizer's groups as they were when it was saved."
         )
     return copy.deepcopy(list(state_dict["param_groups"]))
+
+
+def _is_well_formed(state_dict: object) -> bool:
+    if not isinstance(state_dict, Mapping) or not isinstance(state_dict.get("state"), Mapping):
+        return False
+    groups = state_dict.get("param_groups")
+    return isinstance(groups, Sequence) and all(
+        isinstance(group, Mapping) and isinstance(group.get("params"), Collection) for group in groups
+    )

@@ -23,6 +23,8 @@ class LocalCore(NativeCore):
     FSDP2 reads weights through aliases of its own, so each update finishes inside ``step()``.
     """
 
+    _are_uses_visible = False
+
     def __init__(self, config: OffloadConfig, groups: Sequence[Group]) -> None:
         self._pieces: dict[torch.Tensor, _Piece] = {}
         self._shown: collections.defaultdict[Any, Entry] = collections.defaultdict(dict)

@@ -32,8 +32,16 @@ from ts_integrations.runtime.link import Link
 from ts_integrations.runtime.queues import bucket_bytes
 from ts_integrations.runtime.stalls import Cause, result_of
 
+_STILL_UPDATING = (
+    "The optimizer's update goes on. Reading a weight or the state waits for it, so both can be saved. Call "
+    "optimizer.synchronize() before using compiled code, or an alias of a weight that was made earlier."
+)
+
 
 class NativeCore(Core):
+    _are_uses_visible = True
+    """Whether the parameters that it updates are the objects that the model reads."""
+
     def __init__(self, config: OffloadConfig, groups: Sequence[Group]) -> None:
         if config.state_dtype != "float32" and (config.update == "gpu" or config.state is not True):
             raise ConfigError(
@@ -184,6 +192,8 @@ class NativeCore(Core):
         deferrable = self._overlap.deferrable(task.slot for task in candidates if task.slot.share is None)
         prepared = self._host.prepare(hosted, link) if hosted else None
         is_sharded = self._team.ledger is not None
+        alone = [task for task in hosted + mapped if task.slot.share is None]  # Gathering waits for the rest.
+        stream = None if link is None else link.compute_stream
         with self._indivisible():
             for task in tasks:
                 task.step = task.slot.advance()
@@ -196,8 +206,16 @@ class NativeCore(Core):
                 for task in tasks:
                     task.slot.lend_to(self._job)
             torch.autograd.graph.increment_version([task.slot.param for task in tasks])
-        alone = [task for task in hosted + mapped if task.slot.share is None]  # Gathering waits for the rest.
-        self._overlap.begin(alone, deferrable, None if link is None else link.compute_stream)
+            blocking = self._overlap.begin(alone, deferrable, stream)
+        try:
+            for update in blocking:
+                update.wait()
+        except (KeyboardInterrupt, SystemExit) as interruption:
+            with self._indivisible():
+                if not (self._are_uses_visible and self._overlap.abandon(alone, deferrable, stream)):
+                    raise
+            interruption.add_note(_STILL_UPDATING)
+            raise
         if self._host.uses_disk and not deferrable and not is_sharded:
             self.synchronize()  # The weights are ready before the last of the state is written.
 
@@ -231,7 +249,6 @@ class NativeCore(Core):
 
 def _check_kernels(device: torch.device | None) -> None:
     """With None, the parameters may yet move to the current GPU."""
-
     if not torch.cuda.is_available() or (device is not None and device.type != "cuda"):
         raise ConfigError(
             "update=gpu was given, and the parameters are not on a GPU. Move them, or set update=cpu."

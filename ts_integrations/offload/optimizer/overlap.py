@@ -68,8 +68,10 @@ class Overlap:
         has_compiled = compiler.has_compiled_code()  # It never looks at a parameter's class again.
         return {id(slot.param) for slot in slots if self._can_guard(slot, has_compiled)}
 
-    def begin(self, tasks: Iterable[Task], deferrable: set[int], stream: torch.cuda.Stream | None) -> None:
-        """Guard each parameter until its update is done, and wait for those that cannot be trusted to."""
+    def begin(
+        self, tasks: Iterable[Task], deferrable: set[int], stream: torch.cuda.Stream | None
+    ) -> list[PendingUpdate]:
+        """Guard each parameter until its update is done. Returns the updates that step() has to wait for."""
         blocking: dict[object, PendingUpdate] = {}
         for task in tasks:
             assert task.done is not None
@@ -80,8 +82,18 @@ class Overlap:
             elif task.done not in blocking:
                 blocking[task.done] = PendingUpdate(task.done, stream)
                 self._updates.append(blocking[task.done])
-        for update in blocking.values():
-            update.wait()
+        return list(blocking.values())
+
+    def abandon(self, tasks: Iterable[Task], deferrable: set[int], stream: torch.cuda.Stream | None) -> bool:
+        """Guard the other parameters too, since step() cannot wait for them. Returns whether all could be."""
+        params = [(task.slot.param, task.done) for task in tasks if id(task.slot.param) not in deferrable]
+        if not all(type(param) is nn.Parameter or home_of(param) is not None for param, _ in params):
+            return False
+        for param, done in params:
+            assert done is not None
+            self._updates.append(update := PendingUpdate(done, stream))
+            self._defer(param, update)
+        return True
 
     def wait(self) -> None:
         for update in self._updates:

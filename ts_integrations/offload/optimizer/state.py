@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
@@ -11,6 +12,7 @@ from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import CheckpointError
 from ts_integrations.offload import support
 from ts_integrations.offload.optimizer.core import MASTER, Entry
+from ts_integrations.offload.optimizer.roster import Roster
 from ts_integrations.offload.optimizer.sharding import SharedValue, Team
 from ts_integrations.offload.optimizer.slot import MOMENTS, Site, Slot, columns_of
 from ts_integrations.offload.optimizer.tiers import Need, Tiers
@@ -32,6 +34,7 @@ class HostState:
         self.entries: collections.defaultdict[Any, Entry] = collections.defaultdict(dict)
         self._config, self._tiers, self._team = config, tiers, team
         self._slots: dict[int, Slot] = {}
+        self._roster: Roster | None = None
         self.resident: Set[int] = frozenset()
 
     @property
@@ -64,7 +67,7 @@ class HostState:
 
     def replace(self, entries: collections.defaultdict[Any, Entry]) -> None:
         """Old tensors are left as they are, since an earlier ``state_dict`` may still hold them."""
-        self.entries = entries
+        self.entries, self._roster = entries, None
         self._slots.clear()
         self._team.reset()
 
@@ -89,7 +92,9 @@ class HostState:
         slots, entries = self._slots, self.entries
         # With no choice of site or share, as is usual, those need no second look.
         is_plain = self._config.update == "cpu" and self._config.state is True and not self._team.has_formed
-        found = list(map(slots.get, map(id, params)))
+        if is_plain and self._roster is not None and self._roster.holds(params, entries):
+            return self._roster.slots
+        self._roster, found = None, list(map(slots.get, map(id, params)))
         stale = [
             param
             for param, slot in zip(params, found, strict=True)
@@ -106,7 +111,11 @@ class HostState:
             self._allocate(stale)
         if self._config.host_memory is not None and self._config.offload_dir is not None:
             self._spill_excess()
-        return list(map(slots.__getitem__, map(id, params)))
+            is_plain = False
+        bound = list(map(slots.__getitem__, map(id, params)))
+        if is_plain and not stale and Roster.suits(params, entries):
+            self._roster = Roster(bound, entries)
+        return bound
 
     def reserve(self, params: Sequence[torch.Tensor]) -> None:
         """Make sure that there will be room for these parameters' state, unless the device may take it."""
@@ -137,9 +146,8 @@ class HostState:
         elements, hosted = self._team.elements, [p for p in params if id(p) not in self.resident]
         held = self._claimed_bytes(without=set(map(id, params)))
         on_disk = self._tiers.divide([self._need(p, elements(p)) for p in hosted], held)
-        for (
-            param
-        ) in params:  # FSDP2 gathers `entries` in their order, which must not depend on a rank's tiers.
+        # FSDP2 gathers `entries` in their order, which must not depend on a rank's tiers.
+        for param in params:
             self.entries.setdefault(param, {})
         in_ram = [param for param, spills in zip(hosted, on_disk, strict=True) if not spills]
         for region in in_batches(in_ram, elements, _REGION_ELEMENTS):
@@ -210,3 +218,20 @@ def check_entry(param: torch.Tensor, entry: object) -> None:
                 f"The state's {key} has {found}, and its parameter has shape {tuple(param.shape)}. "
                 "Build the model and its parameter groups as they were when the state was made."
             )
+        if value is not None and (value.is_meta or not value.is_floating_point()):
+            raise CheckpointError(
+                f"The state's {key} is a {value.dtype} tensor on {value.device}, where Adam has floats. "
+                "Load a checkpoint that Adam or AdamW saved, with map_location='cpu'."
+            )
+    if entry and not _is_count(entry["step"]):
+        raise CheckpointError(
+            f"The state's step is {entry['step']!r}, where Adam has the number of updates so far. "
+            "Load a checkpoint that Adam or AdamW saved, or start with fresh optimizer state."
+        )
+
+
+def _is_count(step: Any) -> bool:
+    try:
+        return 0 <= float(step) < math.inf
+    except (TypeError, ValueError, RuntimeError):
+        return False

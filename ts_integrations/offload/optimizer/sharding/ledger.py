@@ -17,9 +17,10 @@ import torch.distributed as dist
 from ts_integrations.errors import RankError
 from ts_integrations.offload.layout import Layout
 from ts_integrations.offload.stored import StoredValue
-from ts_integrations.runtime import host_memory, parting, peers
-from ts_integrations.runtime.addresses import Directory
+from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.collectives import all_gather
+from ts_integrations.runtime.peers import network, parting
+from ts_integrations.runtime.peers.addresses import Directory
 
 _POLL_SECONDS = 0.05
 _COLUMNS = 3  # Two moments and a master.
@@ -41,13 +42,13 @@ class Ledger:
         self.group, self.rank, self.device, self._state_dtype = group, group.rank(), device, state_dtype
         self._ranks = dist.get_process_group_ranks(group)
         _last_number += 1
-        self.shelf = peers.Shelf(_last_number)
+        self.shelf = network.Shelf(_last_number)
         self._numbers = [self.shelf.number] * len(self._ranks)  # Until the ranks have met, a guess.
-        self._readers: dict[int, peers.Reader] = {}
+        self._readers: dict[int, network.Reader] = {}
         self._parts: dict[int, StoredValue] = {}
         self._next_version = 0
         self._met = threading.Event()
-        self._directory, self._server = Directory(), peers.server()
+        self._directory, self._server = Directory(), network.server()
         self._server.offer(self.shelf, self._directory)
 
     def parts(self, numel: int) -> list[range]:
@@ -106,10 +107,10 @@ class Ledger:
                 self._reader(rank).read_into(flat[part.start : part.stop], value.item, self.shelf.version)
         return flat
 
-    def _reader(self, rank: int) -> peers.Reader:
+    def _reader(self, rank: int) -> network.Reader:
         while rank not in self._readers:
             number = self._numbers[rank]
-            reader = peers.Reader(self._directory.look_up(self._ranks[rank]), number)
+            reader = network.Reader(self._directory.look_up(self._ranks[rank]), number)
             if number == self._numbers[rank]:  # Or this was a guess, made in the background.
                 self._readers.setdefault(rank, reader)
         return self._readers[rank]

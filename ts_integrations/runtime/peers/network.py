@@ -25,16 +25,15 @@ import torch
 import torch.distributed as dist
 
 from ts_integrations.errors import RankError
-from ts_integrations.runtime.addresses import REMEDY, Card, Directory, own_address
+from ts_integrations.runtime.peers.addresses import REMEDY, Card, Directory, own_address
+from ts_integrations.runtime.peers.waiting import is_waiting_for_rank
 from ts_integrations.runtime.stalls import exempt_thread
-from ts_integrations.runtime.waiting import is_waiting_for_rank
 
 PATIENCE_SECONDS = 1800.0
 """How long one rank waits for another to catch up, as torch.distributed does by default."""
 _CONNECT_SECONDS = 30.0
-_GREETING = struct.Struct(
-    "!16sq"
-)  # The secret and a shelf's number. To ask if it is stuck, minus a process id.
+# The secret and a shelf's number. To ask whether a process is stuck, minus its id.
+_GREETING = struct.Struct("!16sq")
 _REQUEST = struct.Struct("!qq")  # An item and its version.
 _REPLY = struct.Struct("!q")  # The number of bytes that follow, or -1.
 

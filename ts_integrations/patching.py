@@ -1,4 +1,4 @@
-"""Wraps a method of someone else's class, or a function of their module."""
+"""What the doors that patch their frameworks have in common."""
 
 import functools
 import inspect
@@ -22,3 +22,8 @@ def around(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
 
     setattr(owner, name, type(found)(method) if is_decorated else method)
     _done.add((owner, name))
+
+
+def rebind(wrapper: Any) -> None:
+    """An AcceleratedOptimizer keeps the step that its optimizer had before that was converted."""
+    wrapper.__init__(wrapper.optimizer, device_placement=False, scaler=wrapper.scaler)

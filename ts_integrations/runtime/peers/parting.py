@@ -12,7 +12,7 @@ import threading
 import time
 from typing import Any, NoReturn
 
-from ts_integrations.runtime import peers
+from ts_integrations.runtime.peers import network
 
 _QUIET_SECONDS = 60.0
 _STUCK_SECONDS = 10.0  # Of finding every other rank stuck, whenever it was asked. A tenth after a failure.
@@ -23,7 +23,7 @@ _Claiming = tuple[threading.Thread, threading.Event]
 _claiming: list[_Claiming] = []
 
 
-def linger_at_exit(server: peers.Server, claiming: _Claiming | None = None) -> None:
+def linger_at_exit(server: network.Server, claiming: _Claiming | None = None) -> None:
     global _has_failed
     _claiming[:] = [each for each in _claiming if each[0].is_alive()] + ([claiming] if claiming else [])
     _has_failed = False  # Training goes on, so any SystemExit so far was caught.
@@ -31,7 +31,7 @@ def linger_at_exit(server: peers.Server, claiming: _Claiming | None = None) -> N
 
 
 @functools.cache
-def _register(server: peers.Server, process: int) -> None:
+def _register(server: network.Server, process: int) -> None:
     _watch_exit()
     # Unlike atexit, this also runs in a process that multiprocessing has forked, and never in its children.
     multiprocessing.util.Finalize(None, _linger, (server,), exitpriority=-100)
@@ -51,14 +51,14 @@ def _watch_exit() -> None:
     sys.exit = exit
 
 
-def _linger(server: peers.Server) -> None:
+def _linger(server: network.Server) -> None:
     raised = sys.exception() or getattr(sys, "last_value", None)
     has_failed = _has_failed or bool(raised.code if isinstance(raised, SystemExit) else raised)
     for thread, stop in _claiming:
         thread.join(0 if has_failed or stop.is_set() else _QUIET_SECONDS)
         stop.set()
         thread.join(1)  # A thread that is inside the store when Python shuts down aborts the process.
-    peers.give_up_claims()
+    network.give_up_claims()
     server.is_leaving = True
     is_interrupted = isinstance(raised, KeyboardInterrupt)
     stuck_seconds = _STUCK_SECONDS / 10 if has_failed else _STUCK_SECONDS
@@ -68,15 +68,15 @@ def _linger(server: peers.Server) -> None:
             "trainstream: this rank has finished, and waits for the others, which may yet save the "
             "optimizer state that it holds.\n"
         )
-        _outwait(server, peers.PATIENCE_SECONDS, stuck_seconds)
+        _outwait(server, network.PATIENCE_SECONDS, stuck_seconds)
     server.hang_up()
 
 
-def _outwait(server: peers.Server, patience: float, stuck_seconds: float) -> bool:
+def _outwait(server: network.Server, patience: float, stuck_seconds: float) -> bool:
     """Whether nobody is going to read any more. False after `patience` seconds without a read."""
     start = last_busy = time.monotonic()
     while not server.wait_for_readers(_ASKING_SECONDS):
-        if not peers.are_all_stuck():
+        if not network.are_all_stuck():
             last_busy = time.monotonic()
         if time.monotonic() > max(last_busy, server.last_read) + stuck_seconds:
             return True

@@ -1,0 +1,81 @@
+"""Nothing outlives its use, and nothing holds a process up."""
+
+import gc
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import ts_integrations as ts
+from tests import simulator
+from tests.harness import loops, models, native_jobs, ram
+from tests.harness.parity import offloading
+
+ROOT = Path(__file__).parents[2]
+
+
+def _usage():
+    native_jobs.finish()
+    gc.collect()
+    process = psutil.Process()
+    counts = {"threads": process.num_threads(), "files": process.num_fds()}
+    sizes = {"pinned": ts.pinned_stats()["total"], "mapped": ram.offload_mappings()}
+    return counts | sizes | {"device": torch.cuda.memory_allocated()}
+
+
+def test_wrapping_and_unwrapping_100_times_leaks_no_thread_file_or_byte(cuda, tmp_path):
+    model = models.net(width=8, depth=2).to(cuda)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def cycle(times):
+        for turn in range(times):
+            ts.wrap(model, optimizer, offload_dir=tmp_path if turn % 2 else None, **loops.EVERYTHING)
+            loops.train(model, optimizer, 1)  # Its update is in flight.
+            ts.unwrap(model)
+
+    cycle(2)
+    before = _usage()
+    with offloading("gradients", "weights", "activations"):
+        cycle(100)
+    deadline = time.monotonic() + 30  # Idle threads take a moment to end.
+    while (after := _usage())["threads"] > before["threads"] and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert {key: (before[key], size) for key, size in after.items() if size > before[key]} == {}
+    assert {float(entry["step"]) for entry in optimizer.state.values()} == {102}
+    assert not any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters())
+    assert not list(tmp_path.iterdir())
+
+
+LEAVING = """
+import sys, time, torch
+from tests.harness import loops
+from ts_integrations.offload.optimizer.update import Update
+
+model, optimizer = loops.build(True, "cuda", offload_dir=sys.argv[1], **loops.EVERYTHING)
+loops.train(model, optimizer, 2)
+loops.backward(model, 0)
+start = Update._start
+Update._start = lambda *args: (time.sleep(0.2), start(*args))[1]
+optimizer.step()
+assert not optimizer.core._job.done()
+"""
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", 0), ("raise MemoryError('of the script')", 1)])
+def test_a_process_that_ends_with_an_update_in_flight_exits_cleanly(cuda, tmp_path, ending, status):
+    result = subprocess.run(
+        [sys.executable, "-c", LEAVING + ending, tmp_path],
+        cwd=ROOT,
+        env=os.environ | simulator.environment(),
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == status, result.stderr
+    assert result.stderr.endswith("of the script\n") if ending else not result.stderr
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,1 @@
+"""How one rank reads what another holds, outside of any collective."""
