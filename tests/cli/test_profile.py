@@ -64,6 +64,8 @@ def test_a_missing_folder_or_device_gets_one_line(run, tmp_path):
         ("NVIDIA A100-SXM4-40GB", 312),
         ("NVIDIA A10G", 70),
         ("NVIDIA L40", None),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None),
+        ("NVIDIA A10-4Q", None),
         ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
     ],
 )

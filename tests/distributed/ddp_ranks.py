@@ -21,6 +21,8 @@ from tests.distributed import launching
 from tests.distributed.launching import assert_ranks_agree, assert_sharded
 from tests.harness import loops, models
 from tests.harness.parity import MasterAdamW, assert_close, assert_parity, assert_same_bits, snapshot
+from ts_integrations.offload.stored import StoredValue
+from ts_integrations.runtime.link import Link
 
 
 class Branching(models.Net):
@@ -191,6 +193,24 @@ def check_a_slow_reader_gets_one_steps_state_while_the_others_run_on_or_drop_the
         return seen
 
     parity(scenario, device)
+
+
+def check_resident_state_is_served_on_a_stream_that_no_collective_can_hold_up(device, folder):
+    if device.type != "cuda":
+        return
+    streams, fetch = set(), StoredValue.fetch
+
+    def recording(value, **options):
+        if threading.current_thread() is not threading.main_thread():
+            streams.add(torch.cuda.current_stream(device))
+        return fetch(value, **options)
+
+    parallel, optimizer = build(True, device, {"state": False})
+    with mock.patch.object(StoredValue, "fetch", recording):
+        train(parallel, optimizer)
+        launching.assert_ranks_agree(optimizer.state_dict()["state"], device)
+        dist.barrier()
+    assert streams == {Link.to(device).serving_stream}
 
 
 def check_edits_of_weights_and_state_on_every_rank_survive(device, folder):

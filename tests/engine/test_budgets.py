@@ -191,3 +191,16 @@ def test_copies_hide_behind_compute_that_takes_twice_as_long(cuda, sim):
     spent = timed_pass()
     assert spent["compute"] == pytest.approx(2 * max(spent["h2d"], spent["d2h"]), rel=0.01)
     assert spent["time"] <= 1.15 * spent["compute"]
+
+
+def test_the_memory_that_cudnn_takes_to_try_its_algorithms_is_not_counted_as_needed(cuda, sim, monkeypatch):
+    def try_algorithms(module, args):
+        torch.empty(64 * MiB, dtype=torch.uint8, device=cuda)
+        hook.remove()
+
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    model, optimizer = loops.build(True, cuda, device_memory=torch.cuda.memory_allocated() + 16 * MiB)
+    hook = model.blocks[1].up.register_forward_pre_hook(try_algorithms)
+    loops.train(model, optimizer)
+    assert torch.cuda.max_memory_allocated() > 64 * MiB
+    assert ts.memory_report(model)["host_bytes"]["weights"] == 0

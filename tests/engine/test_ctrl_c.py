@@ -122,7 +122,7 @@ def test_ctrl_c_ends_a_wait_for_a_copy_that_the_device_never_finishes(cuda, monk
     model, optimizer = ready_to_step(cuda, **loops.EVERYTHING)
     with monkeypatch.context() as patch, ctrl_c():
         patch.setattr(torch.cuda.Event, "query", lambda event: False)
-        nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+        model.blocks[0].up.weight.data.copy_(model.blocks[0].up.weight.clone())
     optimizer.step()
     assert_same_bits(carry_on(model, optimizer), undisturbed(cuda, **loops.EVERYTHING))
 

@@ -1,5 +1,7 @@
 import gc
 import multiprocessing
+import os
+import weakref
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,12 @@ from tests.harness.parity import assert_same_bits
 from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.link import Copy, Link
 from ts_integrations.runtime.traffic import Purpose
+
+
+def collect_all():
+    """A dropped optimizer's finalizer leaves more garbage."""
+    while gc.collect():
+        pass
 
 
 def test_pinned_memory_has_the_size_asked_for_and_is_counted_until_it_is_freed(cuda):
@@ -54,7 +62,7 @@ def test_refused_pinning_warns_once_and_changes_no_bit(cuda, sim, allowed):
         return model
 
     expected = run()
-    gc.collect()
+    collect_all()
     sim.limit_pinning(sim.stats()["pinned"] + allowed)
     with pytest.warns(ts.TrainStreamWarning, match="refused to pin") as caught:
         actual = run()
@@ -63,20 +71,72 @@ def test_refused_pinning_warns_once_and_changes_no_bit(cuda, sim, allowed):
     assert_same_bits(actual, expected)
 
 
+def test_after_a_refusal_the_room_that_is_left_stays_free_for_torch(cuda, sim):
+    collect_all()
+    sim.limit_pinning(sim.stats()["pinned"] + 3 * models.MiB)
+    sizes = [2 * models.MiB, 2 * models.MiB, 4096]
+    with pytest.warns(ts.TrainStreamWarning, match="refused to pin"):
+        buffers = [host_memory.allocate(size, torch.uint8, Purpose.STAGING, Link.to(cuda)) for size in sizes]
+    assert [buffer.is_pinned() for buffer in buffers] == [True, False, False]
+
+
+def test_clipping_and_prefetch_go_on_when_torch_can_pin_nothing(cuda, monkeypatch):
+    def empty_like(tensor, pin_memory=False, _stock=torch.empty_like, **options):
+        if pin_memory:
+            raise RuntimeError("CUDA error: out of memory")
+        return _stock(tensor, **options)
+
+    def run():
+        return loops.train(*loops.build(True, cuda)), list(ts.prefetch([torch.arange(5)]))
+
+    expected = run()
+    monkeypatch.setattr(torch, "empty_like", empty_like)
+    collect_all()
+    with pytest.warns(ts.TrainStreamWarning, match="refused to pin a small buffer"):
+        assert_same_bits(run(), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_does_not_collect_a_dropped_model_whose_events_would_call_cuda(cuda):
+    gc.disable()
+    try:
+        model, optimizer = loops.build(True, cuda)
+        loops.train(model, optimizer)
+        dropped = weakref.ref(model)
+        del model, optimizer
+        if not (child := os.fork()):
+            gc.collect()
+            os._exit(dropped() is None)
+    finally:
+        gc.enable()
+    assert os.waitpid(child, 0)[1] == 0
+
+
 WITHOUT_LINUX = """
 import mmap, os, sys, torch, torch._dynamo
 assert not any(name.startswith("ts_integrations") for name in sys.modules)
 sys.modules["fcntl"] = None
 mmap.mmap = type("mmap", (mmap.mmap,), {"madvise": property()})
-for module, prefixes in ((mmap, ("MADV_", "MAP_")), (os, ("O_DIRECT", "sched_", "posix_fallocate", "preadv"))):
-    for name in [name for name in dir(module) if name.startswith(prefixes) and name != "O_DIRECTORY"]:
-        delattr(module, name)
+for name in ("MADV_HUGEPAGE", "MADV_DONTFORK", "MAP_PRIVATE"):
+    delattr(mmap, name)
+for name in ("O_DIRECT", "sched_getaffinity", "sched_setaffinity", "posix_fallocate", "preadv", "pwrite"):
+    delattr(os, name)
 
-from tests.harness import loops, parity
-runs = [loops.build(False, "cpu"), loops.build(True, "cpu"), loops.build(True, "cpu", offload_dir=sys.argv[1])]
-with parity.spilling("state"):
-    stock, *ours = [loops.train(*run) for run in runs]
-torch.testing.assert_close(ours, [stock, stock])
+import ts_integrations as ts
+from tests.harness import models
+
+def train(options):
+    model = models.net()
+    optimizer = torch.optim.AdamW(model.parameters(), eps=1e-6)
+    if options:
+        ts.wrap(model, optimizer, **options)
+    for seed in range(3):
+        model(models.tokens(seed)).backward()
+        optimizer.step()
+    return model.state_dict()
+
+torch.testing.assert_close([train({"threads": None}), train({"offload_dir": sys.argv[1]})], [train({})] * 2)
+assert ts.transfer_stats()["disk_read_bytes"]["state"]
 print("It trained.")
 """
 

@@ -56,7 +56,8 @@ class Meter:
         """
         self._is_running = False
         peak = device_memory.usage(self._device).peak
-        if peak > self._start.peak and weight_bytes is not None:
+        # While it tries its algorithms, cuDNN takes whatever memory is free.
+        if peak > self._start.peak and weight_bytes is not None and not torch.backends.cudnn.benchmark:
             needed, self._highest = max(self._sampled, peak - weight_bytes), peak
         else:
             needed = max(self._sampled, min(self._guessed, peak))

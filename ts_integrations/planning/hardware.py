@@ -82,5 +82,7 @@ _PEAKS = {
 
 def peak_flops(device_name: str) -> float | None:
     """Operations a second that the GPU of this name could do at best, if that is known."""
+    if re.search(r"\bMIG\b|-\d+[ABCQ]$", device_name):  # A slice of a card.
+        return None
     matches = (peak for name, peak in _PEAKS.items() if re.search(rf"\b{name}\b", device_name))
     return next((peak * 1e12 for peak in matches), None)

@@ -29,10 +29,11 @@ _SECONDS = 0.3
 
 def compute_rates(device: torch.device) -> Figures:
     upload, download = _link_rates(device) if device.type == "cuda" else (None, None)
+    is_before_ampere = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
     return {
         "upload": upload,
         "download": download,
-        "matmul_16bit": _matmul_rate(device, torch.bfloat16),
+        "matmul_16bit": _matmul_rate(device, torch.float16 if is_before_ampere else torch.bfloat16),
         "matmul_float32": _matmul_rate(device, torch.float32),
         "update": _update_rate(),
         "update_on_gpu": _gpu_update_rate(device) if device.type == "cuda" else None,

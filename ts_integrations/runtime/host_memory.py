@@ -20,6 +20,7 @@ from ts_integrations.runtime.link import Link
 from ts_integrations.runtime.traffic import Purpose
 
 ALIGNMENT = 64
+_SPARE_BYTES = 16 << 20
 
 _lock = threading.RLock()  # Reentrant, since the collector can free a region while the lock is held.
 _pinned = dict.fromkeys(Purpose, 0)
@@ -75,8 +76,34 @@ def scratch(numel: int, dtype: torch.dtype) -> torch.Tensor:
     return allocate(numel, dtype, Purpose.STAGING, None)
 
 
+def staged(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy to upload from without waiting. torch's pinned allocator keeps it until that is done."""
+    try:
+        return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+    if not _refused:  # Otherwise the user has been told.
+        message = (
+            "CUDA refused to pin a small buffer. The result is the same, but its upload waits for compute."
+        )
+        warnings.warn(message, TrainStreamWarning, stacklevel=1)
+    return tensor.clone()
+
+
 def round_up(nbytes: int, multiple: int) -> int:
     return -(-nbytes // multiple) * multiple
+
+
+def _register_leaving_room(link: Link, address: int, nbytes: int) -> str | None:
+    """Near the driver's limit, small buffers would fill the room that torch and its loaders need."""
+    spare = torch.frombuffer(system.map_memory(mmap.mmap, _SPARE_BYTES), dtype=torch.uint8)
+    if (error := link.register(spare.data_ptr(), _SPARE_BYTES)) is not None:
+        return error
+    try:
+        return link.register(address, nbytes)
+    finally:
+        link.unregister(spare.data_ptr())
 
 
 class _Region(mmap.mmap):
@@ -90,7 +117,7 @@ class _Region(mmap.mmap):
     def pin(self, purpose: Purpose, link: Link) -> None:
         global _refused
         address = torch.frombuffer(self, dtype=torch.uint8).data_ptr()
-        error = link.register(address, len(self))
+        error = (_register_leaving_room if _refused else Link.register)(link, address, len(self))
         with _lock:
             if error is None:
                 self._registration = link, purpose, address

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import gc
+import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +17,13 @@ from ts_integrations.runtime.stalls import Cause, stalled
 from ts_integrations.runtime.traffic import Direction, Purpose
 
 _MAPPED = 2  # cudaHostRegisterMapped
+
+
+@contextlib.contextmanager
+def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """On its way out, ``torch.cuda.stream`` alone would open a context on whichever GPU is current."""
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 class Copy(NamedTuple):
@@ -57,6 +66,9 @@ class Link:
         self.device = device
         self.upload_stream = torch.cuda.Stream(device)
         self.download_stream = torch.cuda.Stream(device)
+        if hasattr(os, "register_at_fork"):
+            # Collecting a dropped model's events calls CUDA, which aborts a forked DataLoader worker.
+            os.register_at_fork(after_in_child=gc.freeze)
 
     @staticmethod
     @functools.cache
@@ -67,6 +79,11 @@ class Link:
     @functools.cached_property
     def update_stream(self) -> torch.cuda.Stream:
         """For kernels that work on host memory. On the upload stream they would hold up streamed weights."""
+        return torch.cuda.Stream(self.device)
+
+    @functools.cached_property
+    def serving_stream(self) -> torch.cuda.Stream:
+        """For reads on another rank's behalf. The other streams may be waiting for that rank, in NCCL."""
         return torch.cuda.Stream(self.device)
 
     @property
@@ -129,7 +146,7 @@ class Link:
         for fence in after:
             if fence is not None:
                 fence.order(stream)
-        with label(direction.removesuffix("_bytes"), purpose), torch.cuda.stream(stream):
+        with label(direction.removesuffix("_bytes"), purpose), on_stream(stream):
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
         traffic.count(direction, purpose, sum(source.nbytes for _, source in pairs))

@@ -12,10 +12,11 @@ from torch.utils import _pytree as pytree
 
 from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import ConfigError, UnsupportedError
+from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.devices import choose_device
 from ts_integrations.runtime.fence import Fence
 from ts_integrations.runtime.labels import label
-from ts_integrations.runtime.link import Arrival
+from ts_integrations.runtime.link import Arrival, on_stream
 
 Batch = TypeVar("Batch")
 
@@ -86,13 +87,12 @@ class _Upload:
         is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
         if not (tensor.is_cpu and is_plain) or tensor.requires_grad:
             return tensor.to(device)
-        # torch's pinned allocator keeps the block until the copy is done. A tensor that is pinned already
-        # is copied too, since its loader may write the next batch into it.
-        pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        # A tensor that is pinned already is copied too, since its loader may write the next batch into it.
+        pinned = host_memory.staged(tensor)
         target = torch.empty_like(pinned, device=device)
         allocated, stream = Fence(torch.cuda.current_stream(device)), _stream(target.device)
         allocated.order(stream)  # Kernels that are still queued may have just freed this block.
-        with torch.cuda.stream(stream):
+        with on_stream(stream):
             target.copy_(pinned, non_blocking=True)
         self._arrivals.append(Arrival(target, Fence(stream), allocated.stream))
         return target

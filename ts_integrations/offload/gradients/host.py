@@ -12,6 +12,7 @@ import torch
 
 from ts_integrations.offload.gradients.channel import Buffer, Channel
 from ts_integrations.offload.layout import Layout
+from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.disk_queues import DiskArray
 from ts_integrations.runtime.fence import Fence
 from ts_integrations.runtime.labels import label
@@ -157,9 +158,8 @@ class HostGradient:
             for g in gradients
         ]
         gradients[0].channel.departures.drain()
-        # A copy from pageable memory would wait for the stream. torch keeps this one until it is done.
-        staged = torch.tensor(norms, dtype=torch.float64, device="cpu")
-        return staged.pin_memory().to(gradients[0].device, non_blocking=True)
+        staged = host_memory.staged(torch.tensor(norms, dtype=torch.float64, device="cpu"))
+        return staged.to(gradients[0].device, non_blocking=True)
 
     def sample(self) -> torch.Tensor:
         """Its first few elements, in float32 on the host."""

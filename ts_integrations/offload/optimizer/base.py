@@ -1,7 +1,6 @@
 """The methods that make a torch optimizer an offloaded one."""
 
 import collections
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -56,8 +55,7 @@ class OffloadedOptimizer(Optimizer):
         vars(self).pop("state", None)
         # With this flag, which fused=True sets, GradScaler would leave unscaling to step().
         vars(self).pop("_step_supports_amp_scaling", None)
-        # Hooks outlive the optimizer on the parameters. Its update does not: that keeps its own guards.
-        weakref.finalize(self, core.unhook).atexit = False
+        core.unhook_after(self)
 
     @property
     def has_dtensors(self) -> bool:

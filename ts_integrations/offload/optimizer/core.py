@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ class Core(abc.ABC):
         self.gradients.spills = config.gradients is True and config.offload_dir is not None
         self.tiers = Tiers(config, self.gradients)
         self.is_detached = False
+        self._finalizer: weakref.finalize[[], Optimizer] | None = None
         self.before_update: dict[int, Callable[[], None]] = {}
         """For each model that this optimizer trains, by its id, a method of that model's engine."""
         for group in groups:
@@ -54,6 +56,13 @@ class Core(abc.ABC):
         self.finish()
         self.unhook()
         self.is_detached = True
+        if self._finalizer is not None:
+            self._finalizer.detach()  # It would keep all this for as long as the optimizer lives.
+
+    def unhook_after(self, optimizer: Optimizer) -> None:
+        """Hooks would outlive the optimizer on the parameters. Its update keeps its own guards."""
+        self._finalizer = weakref.finalize(optimizer, self.unhook)
+        self._finalizer.atexit = False
 
     def unhook(self) -> None:
         self.gradients.remove()

@@ -7,8 +7,6 @@ far and after its gradients' downloads, and whatever touches its operands next c
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-import torch
-
 from ts_integrations.offload.gradients import GradientOffloader, MappedGradient, Products, whole_gradient
 from ts_integrations.offload.optimizer.buckets import Task
 from ts_integrations.offload.optimizer.slot import Site, Slot
@@ -18,7 +16,7 @@ from ts_integrations.runtime import traffic
 from ts_integrations.runtime.cuda_kernels import AdamOptions, CudaKernels, Update
 from ts_integrations.runtime.fence import Fence
 from ts_integrations.runtime.labels import label
-from ts_integrations.runtime.link import Link
+from ts_integrations.runtime.link import Link, on_stream
 from ts_integrations.runtime.queues import bucket_bytes, in_batches
 from ts_integrations.runtime.traffic import Purpose
 
@@ -51,7 +49,7 @@ def launch(tasks: Sequence[Task], gradients: GradientOffloader, link: Link) -> F
         for tensor in (t for update in updates for t in (update.weight, update.grad, update.factor)):
             if tensor is not None and tensor.is_cuda:
                 tensor.record_stream(stream)  # It may be freed before the kernel has run.
-        with label("update"), torch.cuda.stream(stream):
+        with label("update"), on_stream(stream):
             kernels.adamw(updates)
         _count(updates)
         done: Future[Fence | None] = Future()

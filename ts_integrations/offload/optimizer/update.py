@@ -15,7 +15,7 @@ from ts_integrations.runtime import stalls
 from ts_integrations.runtime.disk_queues import DiskArray, DiskRing
 from ts_integrations.runtime.fence import Fence
 from ts_integrations.runtime.labels import label
-from ts_integrations.runtime.link import Copy, Link
+from ts_integrations.runtime.link import Copy, Link, on_stream
 from ts_integrations.runtime.native import AdamItem, AdamRule, Array, HostPool, as_array
 from ts_integrations.runtime.queues import StagingRing
 from ts_integrations.runtime.traffic import Purpose
@@ -152,7 +152,7 @@ class Update:
         uploaded = link.upload(bucket.uploads, Purpose.WEIGHTS)
         if bucket.lease is not None:
             bucket.lease.waits.append(uploaded.wait)
-        with torch.cuda.stream(link.upload_stream):
+        with on_stream(link.upload_stream):
             for task, _, stop in bucket.pieces:
                 weight, fingerprint = task.device_weight, task.slot.fingerprint
                 if stop == task.slot.numel and weight is not None and fingerprint is not None:

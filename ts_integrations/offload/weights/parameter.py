@@ -35,7 +35,7 @@ def stream(param: nn.Parameter, value: torch.Tensor, device: torch.device) -> No
     compiler.never_trace(StreamedParameter)  # Compiled code would read the placeholder.
     home = WeightHome(value.materialize() if isinstance(value, StandIn) else value, device)
     with torch.inference_mode(False):
-        # Code that bypasses Python finds NaN here, never stale or freed memory.
+        # Code that bypasses Python, and heeds strides, finds NaN here and not a stale weight.
         placeholder = torch.full((), torch.nan, dtype=value.dtype, device=device).expand(value.shape)
     _become(param, StreamedParameter, placeholder)
     vars(param)[_HOME] = home
@@ -113,7 +113,7 @@ class WeightStandIn(StandIn):
         """This view of the host memory itself."""
         return self.view_of(self.backing.settled())
 
-    # Pinned memory is mapped into the device, so a kernel that is given this address reads the weight.
+    # This is a host address. A kernel can read through it only where the driver has pinned and mapped it.
     def data_ptr(self) -> int:
         return self.on_host().data_ptr()
 

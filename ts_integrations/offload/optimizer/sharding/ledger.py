@@ -7,8 +7,9 @@ rank that is behind answers once it has caught up. So a value is never part old 
 """
 
 import contextlib
+import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from ts_integrations.offload.layout import Layout
 from ts_integrations.offload.stored import StoredValue
 from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.collectives import all_gather
+from ts_integrations.runtime.link import Link, on_stream
 from ts_integrations.runtime.peers import network, parting
 from ts_integrations.runtime.peers.addresses import Directory
 
@@ -84,14 +86,17 @@ class Ledger:
         """End a change, after which these are the values. By default, they are the same ones."""
         if values is not None:
             self._parts = {value.item: value.own for value in values}
-        self.shelf.publish({item: part.fetch for item, part in self._parts.items()}, self._next_version)
+        self.shelf.publish(self._fetchers(), self._next_version)
         self._next_version += 1
 
     def restock(self, values: Sequence["SharedValue"]) -> None:
         """This rank has moved some of its parts to another tier. That is no change to the others."""
         if self.shelf.version >= 0:
             self._parts |= {value.item: value.own for value in values}
-            self.shelf.publish({item: part.fetch for item, part in self._parts.items()}, self.shelf.version)
+            self.shelf.publish(self._fetchers(), self.shelf.version)
+
+    def _fetchers(self) -> dict[int, Callable[[], torch.Tensor]]:
+        return {item: functools.partial(_serve, part) for item, part in self._parts.items()}
 
     def read(self, value: "SharedValue") -> torch.Tensor:
         if self._parts.get(value.item) is not value.own:
@@ -156,3 +161,10 @@ class SharedValue:
             self.own.store(flat[part.start : part.stop])
         finally:
             ledger.publish()
+
+
+def _serve(part: StoredValue) -> torch.Tensor:
+    if isinstance(part.place, torch.Tensor) and part.place.is_cuda:
+        with on_stream(Link.to(part.place.device).serving_stream):
+            return part.fetch()  # This first waits for the update that wrote it.
+    return part.fetch()
