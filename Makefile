@@ -5,7 +5,7 @@ BIN := .venv/bin
 # Tests and tools run programs from the environment by name.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: test test-gpu test-versions bench demo lint format dev-environment
+.PHONY: test test-gpu test-versions test-installs bench soak demo lint format dev-environment
 
 test: dev-environment
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
@@ -19,6 +19,12 @@ bench:
 
 test-versions: dev-environment
 	$(BIN)/nox $(ARGS)
+
+test-installs: dev-environment
+	$(BIN)/python scripts/test_installs.py $(ARGS)
+
+soak: dev-environment
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 demo:
 	@$(PYTHON) scripts/set_up_venv.py transformers

@@ -30,10 +30,10 @@ def main(arguments):
         if subprocess.run([python, *build]).returncode:
             sys.exit(f"Could not build the package offline. Run `{python} -m pip install '.[test]'` first.")
     workers = ["-n", "auto", "--maxprocesses", "4"] if succeeds(python, "import xdist") else []
+    # A few files import transformers or PEFT. If those are missing, the rest should still run.
+    options = ["-q", "-m", "cuda", "--continue-on-collection-errors", *workers]
     paths = [f"tests/{path}" for path in TESTS]
-    status = run(
-        [python, "-m", "pytest", "-q", "-m", "cuda", *workers, *paths, *arguments], TEST_SECONDS, deadline
-    )
+    status = run([python, "-m", "pytest", *options, *paths, *arguments], TEST_SECONDS, deadline)
     del os.environ["OMP_NUM_THREADS"]
     return run([python, "-m", "benchmarks.bench", "--short"], SECONDS, deadline) or status
 

@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from benchmarks import bench, report, setups, train
+from benchmarks import bench, report, setups, soak, train
 
 
 @pytest.mark.parametrize("name", sorted({*setups.FOR_SPEED, *setups.FOR_MEMORY} - {"FSDP2 CPU offload"}))
@@ -25,3 +25,9 @@ def test_a_child_process_gives_rows_and_they_become_a_table_and_a_chart(sim, tmp
     report.write(tmp_path, rows, "a machine", "versions")
     assert "| torchao (cannot clip) | torchao is not installed |" in (tmp_path / "results.md").read_text()
     assert "FSDP2 CPU offload" in (tmp_path / "results.svg").read_text()
+
+
+def test_the_soak_runs_with_every_offloader_on(sim, tmp_path):
+    windows = list(soak.run("tiny", 10, tmp_path))
+    assert len(windows) == soak.WINDOWS
+    assert min(map(min, windows)) > 0

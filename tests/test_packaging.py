@@ -1,7 +1,10 @@
 import importlib.metadata
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
+import venv
 import zipfile
 from pathlib import Path
 
@@ -32,13 +35,31 @@ def test_the_sdist_holds_all_that_a_build_needs(tmp_path):
     assert {"CMakeLists.txt", *sources, *TYPING_FILES, *(f"autoload/{n}" for n in AUTOLOAD_FILES)} <= names
 
 
-def test_the_wheel_holds_the_typing_files(tmp_path):
-    without_compiling = "{'wheel.cmake': 'false'}"
-    python(
-        f"import sys, scikit_build_core.build as b; b.build_wheel(sys.argv[1], {without_compiling})", tmp_path
+def test_a_wheel_installs_and_trains_with_no_compiler_and_a_home_that_cannot_be_written(tmp_path):
+    settings = "{'cmake.define.TRAINSTREAM_CUDA': 'OFF'}"
+    python(f"import sys, scikit_build_core.build as b; b.build_wheel(sys.argv[1], {settings})", tmp_path)
+    with zipfile.ZipFile(wheel := next(tmp_path.glob("*.whl"))) as archive:
+        assert set(archive.namelist()) >= TYPING_FILES
+    venv.create(tmp_path / "venv")
+    own, packages = tmp_path / "venv/bin/python", next(tmp_path.glob("venv/lib/*/site-packages"))
+    # Lends it torch and Lightning. The editable install's own .pth file is not read from there.
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    bare = {
+        "PATH": "",
+        "HOME": "/dev/null/home",
+        "CUDA_VISIBLE_DEVICES": "",
+    }  # Not even root can write there.
+
+    def run(*arguments):
+        result = subprocess.run([own, *arguments], cwd=tmp_path, env=bare, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    run("-m", "pip", "install", "--no-index", "--no-deps", "--ignore-installed", wheel)
+    assert "OffloadAdamW" in run(
+        shutil.copy(ROOT / "tests/lightning/never_imports.py", tmp_path), "lightning"
     )
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert set(wheel.namelist()) >= TYPING_FILES
+    assert run("-c", "import ts_integrations._native as n; print(n.__file__)").startswith(str(packages))
 
 
 def test_the_build_installs_the_autoload_files_at_the_top_of_site_packages():

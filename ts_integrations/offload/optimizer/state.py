@@ -12,7 +12,6 @@ from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import CheckpointError
 from ts_integrations.offload import support
 from ts_integrations.offload.optimizer.core import MASTER, Entry
-from ts_integrations.offload.optimizer.roster import Roster
 from ts_integrations.offload.optimizer.sharding import SharedValue, Team
 from ts_integrations.offload.optimizer.slot import MOMENTS, Site, Slot, columns_of
 from ts_integrations.offload.optimizer.tiers import Need, Tiers
@@ -34,7 +33,6 @@ class HostState:
         self.entries: collections.defaultdict[Any, Entry] = collections.defaultdict(dict)
         self._config, self._tiers, self._team = config, tiers, team
         self._slots: dict[int, Slot] = {}
-        self._roster: Roster | None = None
         self.resident: Set[int] = frozenset()
 
     @property
@@ -67,7 +65,7 @@ class HostState:
 
     def replace(self, entries: collections.defaultdict[Any, Entry]) -> None:
         """Old tensors are left as they are, since an earlier ``state_dict`` may still hold them."""
-        self.entries, self._roster = entries, None
+        self.entries = entries
         self._slots.clear()
         self._team.reset()
 
@@ -92,9 +90,7 @@ class HostState:
         slots, entries = self._slots, self.entries
         # With no choice of site or share, as is usual, those need no second look.
         is_plain = self._config.update == "cpu" and self._config.state is True and not self._team.has_formed
-        if is_plain and self._roster is not None and self._roster.holds(params, entries):
-            return self._roster.slots
-        self._roster, found = None, list(map(slots.get, map(id, params)))
+        found = list(map(slots.get, map(id, params)))
         stale = [
             param
             for param, slot in zip(params, found, strict=True)
@@ -111,11 +107,7 @@ class HostState:
             self._allocate(stale)
         if self._config.host_memory is not None and self._config.offload_dir is not None:
             self._spill_excess()
-            is_plain = False
-        bound = list(map(slots.__getitem__, map(id, params)))
-        if is_plain and not stale and Roster.suits(params, entries):
-            self._roster = Roster(bound, entries)
-        return bound
+        return list(map(slots.__getitem__, map(id, params)))
 
     def reserve(self, params: Sequence[torch.Tensor]) -> None:
         """Make sure that there will be room for these parameters' state, unless the device may take it."""
