@@ -107,6 +107,11 @@ def test_blocks_of_unequal_size_are_overestimated_more(sim, traced):
     compare("resnet", *traced("resnet"), BUDGETS["tight"], too_high=1.4)
 
 
+def test_resident_state_is_overestimated_more(sim, traced):
+    """Its gradients stay too. A plan counts them all, though the peak comes before most have arrived."""
+    compare("llama", *traced("llama"), 0.2, too_high=1.3, state=0.5)
+
+
 @pytest.mark.parametrize(
     ("changes", "options"),
     [
@@ -114,7 +119,6 @@ def test_blocks_of_unequal_size_are_overestimated_more(sim, traced):
         ({"mixed_precision": torch.bfloat16}, {}),
         ({"gradient_checkpointing": True}, {}),
         ({"lora_rank": 8}, {}),
-        ({}, {"state": 0.5}),
         ({"dtype": torch.bfloat16}, {"state": "auto"}),
         ({}, {"update": "gpu"}),
         ({"batch_size": 1, "seq_len": 1024}, {}),
