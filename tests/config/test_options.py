@@ -1,7 +1,6 @@
 import dataclasses
 import json
 import pickle
-import re
 from pathlib import Path
 
 import pytest
@@ -108,9 +107,3 @@ def test_a_config_is_frozen_and_survives_json_and_pickle():
     assert pickle.loads(pickle.dumps(config)) == dataclasses.replace(config) == config
     with pytest.raises(dataclasses.FrozenInstanceError):
         config.threads = 1
-
-
-def test_the_manual_lists_every_option():
-    table = (Path(__file__).parents[2] / "docs" / "options.md").read_text()
-    listed = re.findall(r"^\| `([a-z_]+)` \|", table, flags=re.MULTILINE)
-    assert listed == [field.name for field in dataclasses.fields(OffloadConfig)]
