@@ -39,6 +39,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker("cuda")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection of garbage walks all that the frameworks have imported.
+
+
 @pytest.fixture
 def cuda():
     """The device to test on. On the simulator, any report fails the test."""

@@ -143,5 +143,5 @@ def test_one_line_is_printed_when_evaluation_comes_before_training(optim, cuda, 
 
 def test_data_parallel_is_refused(cuda, tmp_path, monkeypatch):
     monkeypatch.setattr(TrainingArguments, "n_gpu", 2)
-    with pytest.raises(ts.UnsupportedError, match="gpu_ids"):
+    with pytest.raises(ts.UnsupportedError, match="Accelerate's MULTI_GPU"):
         trainer_for("true", tmp_path, llama())

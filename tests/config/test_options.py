@@ -60,7 +60,7 @@ def test_each_value_has_one_normal_form(name, typed, value):
     ("text", "message"),
     [
         ("gradeints=true", "Did you mean 'gradients'"),
-        ("colour=red", "The options are: gradients"),
+        ("colour=red", "The options are: state, gradients"),
         ("activations=1.5", "a fraction from 0 to 1"),
         ("weights=nan", "a fraction from 0 to 1"),
         ("gradients=0.5", "auto, true or false"),

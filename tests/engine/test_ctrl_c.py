@@ -1,7 +1,9 @@
 """Ctrl-C ends a wait while what it waits for is still stuck. The state is then whole, or refuses all use."""
 
+import gc
 import io
 import sys
+import weakref
 
 import pytest
 import torch
@@ -116,6 +118,10 @@ def test_ctrl_c_in_another_optimizers_step_makes_it_unusable(cuda, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         optimizer.step()
     assert_unusable(optimizer)
+    reference = weakref.ref(optimizer)
+    del optimizer
+    gc.collect()
+    assert reference() is None  # So a restart in the same process has its RAM.
 
 
 def test_ctrl_c_ends_a_wait_for_a_copy_that_the_device_never_finishes(cuda, monkeypatch):

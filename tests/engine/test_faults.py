@@ -11,7 +11,8 @@ from tests.harness.parity import assert_same_bits, snapshot
 
 def _usage(optimizer):
     optimizer.synchronize()
-    gc.collect()
+    while gc.collect():
+        pass
     return torch.cuda.memory_allocated(), ts.pinned_stats()
 
 

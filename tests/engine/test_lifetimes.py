@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import psutil
@@ -21,7 +22,8 @@ ROOT = Path(__file__).parents[2]
 
 def _usage():
     native_jobs.finish()
-    gc.collect()
+    while gc.collect():
+        pass
     process = psutil.Process()
     counts = {"threads": process.num_threads(), "files": process.num_fds()}
     sizes = {"pinned": ts.pinned_stats()["total"], "mapped": ram.offload_mappings()}
@@ -49,6 +51,20 @@ def test_wrapping_and_unwrapping_100_times_leaks_no_thread_file_or_byte(cuda, tm
     assert {float(entry["step"]) for entry in optimizer.state.values()} == {102}
     assert not any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters())
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("options", [{}, loops.EVERYTHING], ids=["auto", "everything"])
+def test_a_model_that_refers_to_its_optimizer_is_freed_with_it(cuda, options):
+    before = _usage()
+    model, optimizer = loops.build(True, cuda, **options)
+    model.optimizer = optimizer
+    loops.train(model, optimizer)
+    optimizer.synchronize()
+    references = weakref.ref(model), weakref.ref(optimizer)
+    del model, optimizer
+    after = _usage()
+    assert [reference() for reference in references] == [None, None]
+    assert all(after[key] <= before[key] for key in ("pinned", "mapped", "device"))
 
 
 LEAVING = """

@@ -9,4 +9,6 @@ from ts_integrations.planning.bottlenecks import NAMES, relief
 def test_advice_never_names_an_option_that_is_in_force(bottleneck, state_dtype):
     advice = relief(bottleneck, ts.OffloadConfig(state_dtype=state_dtype, chunked_loss=True))
     assert advice.endswith(".")
-    assert not any(option in advice for option in (f"={state_dtype}", "chunked_loss", "overlap", "=auto"))
+    in_force = f"={state_dtype}", "chunked_loss", "overlap", "gradients=", "activations=", "weights="
+    assert not any(option in advice for option in in_force)
+    assert "state=" not in relief(bottleneck, ts.OffloadConfig(state="auto"))

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_type_hints
 
 import click
 import torch
@@ -36,7 +36,7 @@ def _normal(word: str) -> str:
     return word.replace("_", "-").lower()
 
 
-_SWITCHES = [f"--{_normal(name)}" for name, value in vars(OffloadConfig()).items() if isinstance(value, bool)]
+_SWITCHES = [f"--{_normal(name)}" for name, kind in get_type_hints(OffloadConfig).items() if kind is bool]
 
 
 class _Command(click.Command):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -88,10 +89,9 @@ class Engine:
 
     def attach(self, optimizer: Optimizer) -> None:
         offloaded = convert(optimizer, self.config)
-        offloaded.core.before_update[id(self.model)] = self._before_update
-        offloaded.core.tiers.neighbours[id(self.model)] = functools.partial(
-            self.offloaders.host_bytes_beside, id(offloaded)
-        )
+        offloaded.core.before_update[id(self.model)] = weakref.WeakMethod(self._before_update)
+        count, key = weakref.WeakMethod(self.offloaders.host_bytes_beside), id(offloaded)
+        offloaded.core.tiers.neighbours[id(self.model)] = lambda: method(key) if (method := count()) else 0
         self.offloaders.optimizers.add(offloaded)
         if self.config.telemetry and self.monitor is None:
             self.start_monitor()

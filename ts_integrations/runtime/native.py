@@ -68,7 +68,8 @@ def _capsule(tensor: torch.Tensor) -> object:
         raise ValueError("The tensor requires grad, and autograd cannot see the host kernels. Detach it.")
     if tensor.layout is not torch.strided or not tensor.is_contiguous() or tensor.is_neg():
         raise ValueError("The tensor's elements are not stored one after another. Pass a contiguous copy.")
-    if (tensor.storage_offset() + tensor.numel()) * tensor.itemsize > tensor.untyped_storage().nbytes():
+    size = tensor.numel()
+    if size and (tensor.storage_offset() + size) * tensor.itemsize > tensor.untyped_storage().nbytes():
         raise ValueError("The tensor has a shape but no memory for it. Pass one whose storage is allocated.")
     # The capsule holds a tensor, not its storage. It gets an alias of its own, or a later
     # `tensor.data = ...` would free the memory under the array.

@@ -1,5 +1,6 @@
 """The background thread that waits for fences and drives the native pool."""
 
+import copy
 import functools
 import os
 import sys
@@ -28,7 +29,7 @@ class Worker:
         self._threads = threads
         self._instruction_set = choose_instruction_set(None)  # A bad one is refused now, not in mid-step.
         self._executor = ThreadPoolExecutor(1, "trainstream-update", exempt_thread)
-        self._failure: BaseException | None = None
+        self._failure: TrainStreamError | None = None
         self._process: int | None = None
 
     @property
@@ -65,16 +66,17 @@ class Worker:
                 "with the parent. Make the optimizer after the fork, or start processes with spawn."
             )
         if self._failure is not None:
-            raise _explain(self._failure) from self._failure
+            raise copy.copy(self._failure) from self._failure.__cause__
 
     def fail(self, error: BaseException) -> None:
         """Treat an error on another thread as a job's, and raise it."""
         self.poison(error)
-        self.check()
+        raise _explain(error) from error
 
     def poison(self, error: BaseException) -> None:
         """Refuse all later work, since this error has cut a change of the state short."""
-        self._failure = self._failure or error
+        # The error's own traceback would keep the optimizer alive.
+        self._failure = self._failure or _explain(error)
 
     def _run(self, job: Callable[[], T], device: torch.device | None) -> T:
         self.check()
@@ -83,7 +85,8 @@ class Worker:
                 torch.cuda.set_device(device)
             return job()
         except BaseException as error:
-            self._failure = error
+            self._failure = _explain(error)
+            self._failure.__cause__ = error
             raise _explain(error) from error
 
 

@@ -122,8 +122,9 @@ def _as_state(entries: Mapping[Any, Any]) -> collections.defaultdict[Any, Any]:
 @compiler.eager
 def _update(optimizer: OffloadedOptimizer) -> None:
     core = optimizer.core
-    for notify in core.before_update.values():
-        notify()
+    for reference in core.before_update.values():
+        if (notify := reference()) is not None:
+            notify()
     needs_model = [name for name in _MODEL_OPTIONS if getattr(core.config, name) not in (None, False, "auto")]
     needs_model += ["state=auto"] * (core.config.state == "auto")
     if needs_model and not core.before_update:

@@ -37,8 +37,9 @@ class Core(abc.ABC):
         self.tiers = Tiers(config, self.gradients)
         self.is_detached = False
         self._finalizer: weakref.finalize[[], Optimizer] | None = None
-        self.before_update: dict[int, Callable[[], None]] = {}
-        """For each model that this optimizer trains, by its id, a method of that model's engine."""
+        self.before_update: dict[int, weakref.WeakMethod[Callable[[], None]]] = {}
+        """For each model that this optimizer trains, by its id, a method of that model's engine. Weak, or
+        `unhook_after` would keep for ever a model that refers to its optimizer."""
         for group in groups:
             self.gradients.add(group["params"], stream=bool(config.gradients))
 
