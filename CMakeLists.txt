@@ -44,6 +44,9 @@ endif()
 
 set(TRAINSTREAM_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for wherever nvcc works")
 if(TRAINSTREAM_CUDA STREQUAL "AUTO")
+  if(NOT CMAKE_CUDA_COMPILER)  # nvcc may have been installed since this folder was last configured.
+    unset(CMAKE_CUDA_COMPILER CACHE)
+  endif()
   include(CheckLanguage)
   check_language(CUDA)
   set(TRAINSTREAM_CUDA OFF)

@@ -14,6 +14,7 @@ import torch
 
 from benchmarks import disk, report, setups, update
 from benchmarks.report import Row
+from ts_integrations.runtime import cuda_kernels
 from ts_integrations.runtime.cpus import default_threads
 from ts_integrations.runtime.native import choose_instruction_set
 
@@ -87,6 +88,17 @@ def gpu_rows(models, tokens, names, *flags, batch_tokens=BATCH_TOKENS):
             yield from rows_of(f"{title}: peak GPU memory", "MiB", results, "peak_bytes", 2**20)
 
 
+def short_gpu_rows():
+    """Sized so that stock fits too. Cards before Ampere only emulate bfloat16."""
+    card = torch.cuda.get_device_properties()
+    is_large = card.major >= 8 and card.total_memory >= 30 << 30
+    names = [setups.STOCK, setups.OURS, *[f"{setups.OURS}, update=gpu"] * cuda_kernels.LIBRARY.exists()]
+    flags = "--steps=2", f"--dtype={'bfloat16' if card.major >= 8 else 'float32'}"
+    if is_large:
+        return gpu_rows(["1B"], [8192], names, *flags)
+    return gpu_rows(["0.2B"], [2048], names, *flags, batch_tokens=512)
+
+
 def describe_machine():
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     installed = {
@@ -102,14 +114,15 @@ def describe_machine():
 def measure(arguments):
     has_gpu = torch.cuda.is_available()
     if arguments.short:
-        names = [setups.STOCK, setups.OURS, f"{setups.OURS}, update=gpu"]
-        yield from gpu_rows(["1B"], [8192], names, "--steps=2") if has_gpu else update_rows(5)
+        yield from short_gpu_rows() if has_gpu else update_rows(5)
         return
     yield from update_rows(arguments.rounds)
     with tempfile.TemporaryDirectory(dir=arguments.offload_dir) as folder:
         yield from disk_rows(folder, 10)
-    if torch.version.cuda is None:  # The simulator needs a CPU build.
+    if torch.version.cuda is None:
         yield from memory_rows()
+    else:
+        print("Simulated peak memory is left out, since the simulator needs a CPU build of torch.")
     if has_gpu:
         yield from gpu_rows(arguments.models, arguments.tokens, setups.FOR_SPEED)
 
@@ -132,7 +145,8 @@ def main():
         rows.append(row)
     if not arguments.short:
         report.write(arguments.output, rows, *describe_machine())
-    return any(row.figure == "failed" and row.setup.startswith(setups.OURS) for row in rows)
+    failures = ("failed", "out of memory") if arguments.short else ("failed",)
+    return any(row.figure in failures and row.setup.startswith(setups.OURS) for row in rows)
 
 
 if __name__ == "__main__":

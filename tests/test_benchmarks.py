@@ -31,3 +31,16 @@ def test_the_soak_runs_with_every_offloader_on(sim, tmp_path):
     windows = list(soak.run("tiny", 10, tmp_path))
     assert len(windows) == soak.WINDOWS
     assert min(map(min, windows)) > 0
+
+
+@pytest.mark.parametrize(
+    ("major", "gib", "expected"), [(9, 80, ("1B", "bfloat16")), (7, 16, ("0.2B", "float32"))]
+)
+def test_the_short_benchmark_is_sized_for_the_card(monkeypatch, major, gib, expected):
+    card, asked = types.SimpleNamespace(major=major, total_memory=gib << 30), set()
+    monkeypatch.setattr(bench.torch.cuda, "get_device_properties", lambda: card)
+    monkeypatch.setattr(
+        bench, "train", lambda _, model, shape, *flags: asked.add((model, flags[-1])) or "failed"
+    )
+    assert list(bench.short_gpu_rows())
+    assert asked == {(expected[0], f"--dtype={expected[1]}")}

@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import ts_integrations as ts
+from tests import simulator
 from tests.distributed import launching
 from tests.distributed.launching import assert_ranks_agree, assert_sharded
 from tests.harness import loops, models
@@ -211,6 +212,29 @@ def check_resident_state_is_served_on_a_stream_that_no_collective_can_hold_up(de
         launching.assert_ranks_agree(optimizer.state_dict()["state"], device)
         dist.barrier()
     assert streams == {Link.to(device).serving_stream}
+
+
+def check_a_choice_of_resident_state_that_would_part_the_replicas_is_refused(device, folder):
+    if device.type == "cuda":
+        with pytest.raises(ts.ConfigError, match="Give state a fraction"):
+            build(True, device, {"state": "auto", "shard": False})
+
+
+def check_synchronisations_do_not_grow_with_the_number_of_tensors(device, folder):
+    def count(tensors):
+        layers = [nn.Linear(width := int(128 / tensors**0.5), width, False) for _ in range(tensors)]
+        parallel = DistributedDataParallel(nn.Sequential(*layers).to(device))
+        optimizer = ts.OffloadAdamW(parallel.parameters())
+        for _ in range(3):
+            before = simulator.stats()["syncs"]
+            parallel(torch.ones(width, device=device)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return simulator.stats()["syncs"] - before
+
+    if simulator.active():
+        many, few = count(64), count(16)
+        assert many <= few + 1, (many, few)
 
 
 def check_edits_of_weights_and_state_on_every_rank_survive(device, folder):

@@ -30,8 +30,10 @@ def run_sanitized(folder, sanitizers):
         )
         for name, more in {"portable": [], **wider}.items()
     ]
-    host += [CSRC / f"host/{name}.cpp" for name in ("instruction_sets", "jobs", "workers")]
-    host += [Path(__file__).with_name("sanitized.cpp"), *["-DTS_X86_KERNELS"] * bool(wider)]
+    rest = [CSRC / f"host/{name}.cpp" for name in ("instruction_sets", "jobs", "workers")]
+    more = [f"-iquote{CSRC}", f"-I{EMULATION}", *["-DTS_X86_KERNELS"] * bool(wider)]
+    for source in (*rest, Path(__file__).with_name("sanitized.cpp")):
+        host.append(compile_to(folder / f"{source.stem}.o", *flags, *more, "-c", source))
 
     def run(sources):
         cuda = [f"-iquote{sources}", f"-I{EMULATION}", "-x", "c++", sources / "cuda/exports.cu"]
@@ -70,7 +72,7 @@ def test_the_pool_and_both_kinds_of_kernel_are_clean_and_agree_and_a_planted_bug
 
 def nvcc(*arguments):
     if shutil.which("nvcc") is None:
-        pytest.skip("There is no nvcc")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("There is no nvcc")
     result = subprocess.run(["nvcc", *map(str, arguments)], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout + result.stderr

@@ -126,3 +126,69 @@ def test_what_it_cannot_do_is_refused(cuda):
     model = models.net().to(cuda)
     with pytest.raises(ts.ConfigError, match=r"state=auto cannot take effect.*ts\.wrap"):
         loops.train(model, ts.OffloadAdamW(model.parameters(), state="auto"), 1)
+
+
+def test_auto_keeps_its_choice_while_two_optimizers_freeze_each_others_parameters(cuda):
+    pair = nn.ModuleList([models.net(), models.net(1)]).to(cuda)
+    optimizers = [ts.wrap(pair, torch.optim.AdamW(net.parameters()), state="auto")[1] for net in pair]
+    for step in range(5):
+        before = ts.transfer_stats()
+        for optimizer, other in zip(optimizers, reversed(pair), strict=True):
+            other.requires_grad_(False)
+            tokens = models.tokens(step, device=cuda)
+            (pair[0](tokens) * pair[1](tokens)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            other.requires_grad_(True)
+    assert ts.transfer_stats() == before
+    assert state_bytes(pair) == (8 * sum(p.numel() for p in pair.parameters()), 0)
+
+
+def wide(cuda, **options):
+    model = models.net(width=128, depth=8)
+    return ts.wrap(model, torch.optim.AdamW(model.parameters()), device=cuda, **options)
+
+
+def test_a_fraction_that_does_not_fit_device_memory_is_refused(sim, cuda, device_limit):
+    device_limit(100 * MiB)
+    budget = torch.cuda.memory_allocated() + int(8.5 * MiB)
+    with pytest.raises(ts.BudgetError, match="set state=auto"):
+        loops.train(*wide(cuda, state=0.5, device_memory=budget), 1, shape=(4, 128))
+
+
+def test_gradients_that_are_zeroed_in_place_leave_with_their_state(sim, cuda, device_limit):
+    device_limit(int(14.2 * MiB))
+    model, optimizer = wide(cuda, state="auto")
+    resident = []
+    for step, shape in enumerate([(1, 16)] * 3 + [(10, 128)] * 2):
+        loops.backward(model, step, shape)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+        resident.append(state_bytes(model)[0])
+    assert resident[-1] < resident[2]
+
+
+def test_unwrapping_does_not_copy_resident_state(cuda):
+    model, optimizer = loops.build(True, cuda, state=False)
+    loops.train(model, optimizer, 1)
+    moment = optimizer.state[model.head.weight]["exp_avg"]
+    ts.unwrap(model)
+    assert optimizer.state[model.head.weight]["exp_avg"].data_ptr() == moment.data_ptr()
+    loops.train(model, optimizer, 1)
+
+
+def test_synchronisations_for_streamed_weights_do_not_grow_with_their_number(sim, cuda):
+    def count(layers, width):
+        blocks = [nn.Sequential(*(nn.Linear(width, width, False) for _ in range(layers))) for _ in range(2)]
+        model = nn.Sequential(*blocks).to(cuda)
+        optimizer = torch.optim.AdamW(model.parameters())
+        ts.wrap(model, optimizer, state=False, weights=True, blocks=blocks)
+        for _ in range(3):
+            before = sim.stats()["syncs"]
+            model(torch.ones(width, device=cuda)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert ts.memory_report(model)["host_bytes"]["weights"]
+        return sim.stats()["syncs"] - before
+
+    assert count(32, 32) <= count(2, 128) + 1

@@ -96,6 +96,14 @@ def test_host_synchronisations_do_not_grow_with_the_number_of_tensors(sim, cuda,
     assert count(128) == count(4) <= (0 if "update" in options else 1)
 
 
+def test_a_subclass_of_tensor_is_updated(cuda):
+    param = torch.nn.Parameter(torch.ones(8, device=cuda).as_subclass(type("Tagged", (torch.Tensor,), {})))
+    optimizer = ts.OffloadAdamW([param], lr=0.5, weight_decay=0, update="gpu")
+    param.sum().backward()
+    optimizer.step()
+    assert param.tolist() == pytest.approx([0.5] * 8)
+
+
 def test_what_it_cannot_do_is_refused(cuda):
     with pytest.raises(ts.ConfigError, match="float32 moments"):
         loops.build(True, cuda, update="gpu", state_dtype="int8")

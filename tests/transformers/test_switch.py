@@ -32,6 +32,10 @@ def test_the_flag_matches_stock_with_clipping_a_schedule_and_a_short_last_window
     assert all(log["grad_norm"] > 0.01 for log in history if "grad_norm" in log)
 
 
+def test_resident_state_and_the_update_on_the_gpu_match_stock():
+    assert_parity(lambda offload: fit(build(offload, "state=0.7,update=gpu")), moves=("state",))
+
+
 @pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])
 def test_the_callback_offloads_the_optimizer_that_trainer_builds(optim):
     def scenario(offload):

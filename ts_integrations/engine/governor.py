@@ -153,6 +153,7 @@ class Governor:
         (profile, highest), self.meter = self.meter.finish(self._measured_weights), None
         if self._config.device_memory is not None and self._measured_weights is not None:
             least = highest - self._measured_weights + self._least_weight_bytes()
+            least += self._offloaders.state_to_come if profile.trains else 0
             if least > self._budget:
                 self._refuse(least)
         if self._profile is not None:

@@ -48,6 +48,12 @@ class Offloaders:
         )
         return kept + state + sum(gradients.held_bytes for gradients in self.gradients)
 
+    @property
+    def state_to_come(self) -> int:
+        """Device bytes that a fixed share of resident state will take at the first update."""
+        fixed = [core for core in self.cores if core.config.state != "auto"]
+        return sum(max(c.resident_demand[0] - c.gradients.staying_bytes - c.device_bytes, 0) for c in fixed)
+
     def host_bytes_beside(self, optimizer_id: int) -> int:
         """Host memory held for anything but this optimizer's own state and gradients."""
         others = [

@@ -19,7 +19,7 @@ from ts_integrations.config import OffloadConfig
 from ts_integrations.errors import DiskError
 from ts_integrations.planning import probes
 from ts_integrations.planning.hardware import Hardware, Rates
-from ts_integrations.runtime import device_memory
+from ts_integrations.runtime import cuda_kernels, device_memory
 from ts_integrations.runtime.cpus import default_threads
 from ts_integrations.runtime.devices import choose_device
 from ts_integrations.runtime.native import choose_instruction_set
@@ -72,6 +72,7 @@ def _cache_file(subject: torch.device | Path) -> Path:
         facts += [subject.resolve(), subject.stat().st_dev]
     else:
         facts += [torch.__version__, default_threads(), choose_instruction_set(None), subject]
+        facts += [cuda_kernels.LIBRARY.exists()]
         facts += [torch.cuda.get_device_name(subject) if subject.type == "cuda" else torch.get_num_threads()]
     name = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
     return platformdirs.user_cache_path("ts-integrations") / f"rates-{name}.json"

@@ -161,11 +161,19 @@ class HostGradient:
         staged = host_memory.staged(torch.tensor(norms, dtype=torch.float64, device="cpu"))
         return staged.to(gradients[0].device, non_blocking=True)
 
-    def sample(self) -> torch.Tensor:
-        """Its first few elements, in float32 on the host."""
+    @staticmethod
+    def samples(gradients: Sequence["HostGradient"]) -> list[torch.Tensor]:
+        """The first few elements of each, in float32 on the host, for one wait on the device."""
+        for gradient in gradients:
+            gradient.send(measure=False)
+        for link in {gradient.channel.link for gradient in gradients}:
+            Fence(link.download_stream).wait()
+        return [gradient._sample() for gradient in gradients]
+
+    def _sample(self) -> torch.Tensor:
         if self._is_zero:
             return torch.zeros(min(self.layout.numel, SAMPLE_ELEMENTS), dtype=torch.float32, device="cpu")
-        self.deliver().wait()
+        self.buffer.finish_job()
         return self.buffer.tensor[:SAMPLE_ELEMENTS].float() * self._scale()
 
     def deliver(self) -> Delivery:

@@ -1,6 +1,6 @@
 """GradientOffloader: the hooks that take each gradient off the device as backward produces it."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Self
 
 import torch
@@ -46,7 +46,7 @@ class GradientOffloader:
         """The most ranks that the update may be divided among."""
         self.uses_kernels = False
         """Whether norms and sums are left to the device, for ``update=gpu``."""
-        self.staying: Container[int] = ()
+        self.staying: Set[int] = frozenset()
         """The ids of parameters that are updated on the device, where their gradients stay."""
         self._swept_backward = -1
         self.disk: tuple[SpillFile, Outbox] | None = None
@@ -115,6 +115,12 @@ class GradientOffloader:
     def forward_order(self) -> dict[int, int]:
         """A key to sort by, for the id of each parameter whose gradient a hook has seen."""
         return {key: -tap.arrived_at for key, tap in self._taps.items() if tap.arrived_at is not None}
+
+    def keep_on_device(self, ids: Set[int]) -> None:
+        """Of the others, a gradient that is there would pass for the user's own, and never leave."""
+        evicted, self.staying = self.staying - ids, ids
+        for key in evicted & self._taps.keys():
+            self._taps[key].take_leftover()
 
     def drain(self) -> None:
         """Order compute after the downloads under way, and free their sources."""

@@ -74,7 +74,9 @@ def _stock_entry(param: torch.Tensor, entry: Entry, group: Group) -> Entry:
             return tensor.to(
                 param.device if group.get("fused") or group.get("capturable") else "cpu", copy=True
             )
-        return tensor.to(param.device, param.dtype if tensor.is_floating_point() else None, copy=True)
+        is_resident = type(tensor) is torch.Tensor and tensor.is_cuda  # There may be no room for a copy.
+        dtype = param.dtype if tensor.is_floating_point() else None
+        return tensor.to(param.device, dtype, copy=not is_resident)
 
     return {
         key: pytree.tree_map_only(torch.Tensor, place, value) for key, value in entry.items() if key != MASTER

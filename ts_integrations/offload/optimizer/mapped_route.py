@@ -7,6 +7,8 @@ far and after its gradients' downloads, and whatever touches its operands next c
 from collections.abc import Sequence
 from concurrent.futures import Future
 
+import torch
+
 from ts_integrations.offload.gradients import GradientOffloader, MappedGradient, Products, whole_gradient
 from ts_integrations.offload.optimizer.buckets import Task
 from ts_integrations.offload.optimizer.slot import Site, Slot
@@ -77,7 +79,8 @@ def _update_for(task: Task, factors: Products) -> Update:
         flat = flattened(grad, slot.layout).to(slot.layout.dtype)
     exp_avg, exp_avg_sq, master = slot.tensors
     options = AdamOptions(**task.hyperparameters._asdict(), step=task.step)
-    return Update(slot.cut(weight), master, exp_avg, exp_avg_sq, slot.cut(flat), factor, options)
+    weight, flat = (slot.cut(tensor.as_subclass(torch.Tensor)) for tensor in (weight, flat))
+    return Update(weight, master, exp_avg, exp_avg_sq, flat, factor, options)
 
 
 def _count(updates: Sequence[Update]) -> None:

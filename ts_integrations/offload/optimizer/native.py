@@ -142,6 +142,7 @@ class NativeCore(Core):
             _check_kernels(device or torch.device("cpu"))
         link = None if device is None else Link.to(device)
         self._team.review(self.gradients.params)
+        self._residence.note_step()
         if (ledger := self._agree(params, settings)) is None:
             self._update(list(map(Task, self._bind(params), settings)), link)
             return

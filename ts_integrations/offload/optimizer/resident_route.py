@@ -9,7 +9,7 @@ import torch
 
 from ts_integrations.offload.optimizer.buckets import Hyperparameters, Task
 from ts_integrations.offload.standin import StandIn
-from ts_integrations.offload.weights import home_of
+from ts_integrations.offload.weights import WeightHome, home_of
 from ts_integrations.runtime.fence import Fence
 from ts_integrations.runtime.labels import label
 from ts_integrations.runtime.queues import in_batches
@@ -64,11 +64,11 @@ def _update_through_temporaries(
     tasks: Sequence[Task], step: torch.Tensor, settings: Hyperparameters, most: int
 ) -> None:
     homes = [home_of(task.slot.param) for task in tasks]
-    weights = [None if home is None else home.fetch(writable=True) for home in homes]
+    fetched = {home: home.fetch(writable=True) for home in homes if home is not None}
     runs = [
         piece
-        for task, weight in zip(tasks, weights, strict=True)
-        for piece in _cut(_run_of(task, weight), most)
+        for task, home in zip(tasks, homes, strict=True)
+        for piece in _cut(_run_of(task, None if home is None else fetched[home]), most)
     ]
     for batch in in_batches(runs, lambda run: len(run.weight), most):
         for weight, *_, master in batch:
@@ -77,9 +77,8 @@ def _update_through_temporaries(
         _fused(batch, step, settings)
         if rounded := [(run.weight, run.master) for run in batch if run.master is not None]:
             torch._foreach_copy_([weight for weight, _ in rounded], [master for _, master in rounded])
-    for home, fetched in zip(homes, weights, strict=True):
-        if home is not None and fetched is not None:
-            home.store(fetched)
+    if fetched:
+        WeightHome.store_fetched(list(fetched.items()))
 
 
 def _cut(run: _Run, most: int) -> Iterator[_Run]:

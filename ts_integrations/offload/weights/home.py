@@ -1,5 +1,7 @@
 """A streamed weight's pinned host memory, which is the truth, and its passing copy on the device."""
 
+from collections.abc import Sequence
+
 import torch
 
 from ts_integrations.offload.layout import Layout, is_dense
@@ -55,6 +57,15 @@ class WeightHome:
         copies = [Copy(self.settled(), flat)]
         self._link.download(copies, Purpose.WEIGHTS, self._link.after_compute()).wait()
         self.evict()
+
+    @staticmethod
+    def store_fetched(pairs: Sequence[tuple["WeightHome", torch.Tensor]]) -> None:
+        """Each tensor came from its home's `fetch`, so compute follows any upload. One wait serves all."""
+        link = pairs[0][0]._link
+        copies = [Copy(home.host, flat) for home, flat in pairs]
+        link.download(copies, Purpose.WEIGHTS, link.after_compute()).wait()
+        for home, _ in pairs:
+            home.evict()
 
     def settled(self) -> torch.Tensor:
         """The flat weight in host memory that nothing is using, to read or to write."""

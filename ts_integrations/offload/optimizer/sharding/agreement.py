@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ts_integrations.offload.gradients import spilled_gradient, whole_gradient
-from ts_integrations.offload.gradients.host import SAMPLE_ELEMENTS
+from ts_integrations.offload.gradients.host import SAMPLE_ELEMENTS, HostGradient
 from ts_integrations.offload.optimizer.sharding.ledger import Ledger, Share
 from ts_integrations.offload.stored import flattened
 from ts_integrations.offload.weights import layout_of
@@ -44,7 +44,7 @@ def _are_gradients_alike(params: Sequence[torch.Tensor], ledger: Ledger) -> bool
     """By their norms and a few elements of each, since noise of each rank's own leaves the norms alike."""
     grads = [param.grad for param in params if param.grad is not None]
     norms = torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float32))
-    samples = list(map(_sample, params))
+    samples = _samples(params)
     mine = torch.cat([norms, _joined(samples, norms.device)])
     rows = all_gather(mine, ledger.group).cpu()
 
@@ -59,9 +59,19 @@ def _are_gradients_alike(params: Sequence[torch.Tensor], ledger: Ledger) -> bool
     return not ((rows - rows[0]).abs() > allowed).any()
 
 
+def _samples(params: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    away = {
+        id(param): gradient
+        for param in params
+        if (gradient := whole_gradient(param.grad)) is not None and gradient.layout == layout_of(param)
+    }
+    taken = dict(zip(away, HostGradient.samples(list(away.values())), strict=True))
+    return [taken[id(param)] if id(param) in taken else _sample(param) for param in params]
+
+
 def _sample(param: torch.Tensor) -> torch.Tensor:
     assert param.grad is not None
-    gradient = whole_gradient(param.grad) or spilled_gradient(param.grad)
+    gradient = spilled_gradient(param.grad)
     if gradient is not None and gradient.layout == layout_of(param):
         return gradient.sample()
     return flattened(param.grad, layout_of(param))[:SAMPLE_ELEMENTS].to(torch.float32, copy=True)
