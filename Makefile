@@ -4,6 +4,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Tests and tools run programs from the environment by name.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# The tests start over a hundred processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-gpu test-versions test-installs bench soak demo lint format dev-environment
 

@@ -39,6 +39,7 @@ def main(extra):
         create_venv()
         install_torch()
         install_package(extra)
+        compile_modules()
         STAMP.write_text(json.dumps({"digest": digest, "extras": [*{*extras, extra}], "modules": modules}))
 
 
@@ -90,9 +91,15 @@ def install_package(extra):
         sys.exit("The install failed. Fix the error that pip printed above, then run this again.")
 
 
+def compile_modules():
+    """On every core, where pip would use one. Some packages ship files that are not meant to compile."""
+    succeeds(PYTHON, "-m", "compileall", "-j0", "-x", "/site-packages/.*/tests/", VENV / "lib")
+
+
 def pip_install(*arguments):
     path = f"{PYTHON.parent}{os.pathsep}{os.environ.get('PATH', '')}"
-    command = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments]
+    command = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
+    command += arguments
     return subprocess.run(command, cwd=ROOT, env={**os.environ, "PATH": path}).returncode == 0
 
 
