@@ -1,5 +1,6 @@
 """Run by torchrun, on the CPU or on GPUs: `wrap` under DDP, beside stock DDP."""
 
+import concurrent.futures
 import contextlib
 import copy
 import gc
@@ -22,6 +23,7 @@ from tests.distributed import launching
 from tests.distributed.launching import assert_ranks_agree, assert_sharded
 from tests.harness import loops, models
 from tests.harness.parity import MasterAdamW, assert_close, assert_parity, assert_same_bits, snapshot
+from ts_integrations.offload.optimizer import native
 from ts_integrations.offload.stored import StoredValue
 from ts_integrations.runtime.link import Link
 
@@ -338,6 +340,18 @@ def check_one_rank_can_copy_the_optimizer_and_all_can_unwrap_it(device, folder):
     ts.unwrap(parallel)
     assert type(optimizer) is torch.optim.AdamW
     assert_same_bits(loops.moments(optimizer), expected)
+
+
+def check_ctrl_c_in_a_shared_step_makes_the_optimizer_unusable(device, folder):
+    parallel, optimizer = build(True, device)
+    train(parallel, optimizer, (1,))
+    backward(parallel, 1)
+    interrupted = mock.patch.object(native, "gather_weights", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    with pytest.raises(ts.TrainStreamError, match="interrupted by KeyboardInterrupt"):
+        optimizer.state_dict()
+    concurrent.futures.wait([optimizer.core._job])
 
 
 def check_other_optimizers_match_stock_ddp(device, folder):

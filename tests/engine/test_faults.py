@@ -1,4 +1,6 @@
 import gc
+import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ import ts_integrations as ts
 from tests.harness import loops, models
 from tests.harness.models import MiB
 from tests.harness.parity import assert_same_bits, snapshot
+from ts_integrations.offload.optimizer.shadow import Shadow
 
 
 def _usage(optimizer):
@@ -62,3 +65,40 @@ def test_running_out_of_memory_leaves_the_engine_usable_for_the_next_batch(cuda,
     expected = run(fails=False)
     device_limit(8 * MiB)
     assert_same_bits(run(fails=True), expected)
+
+
+def test_after_a_second_wrap_is_refused_the_first_one_holds(cuda, tmp_path):
+    def run(is_refused):
+        model, optimizer = loops.build(True, cuda, **loops.EVERYTHING)
+        loops.train(model, optimizer, 1)
+        if is_refused:
+            with pytest.raises(ts.DiskError):
+                ts.wrap(model, optimizer, offload_dir=tmp_path / "absent")
+        loops.train(model, optimizer, 1)
+        assert ts.memory_report(model)["host_bytes"]["state"]
+        ts.wrap(model, offload_dir=tmp_path)
+        loops.train(model, optimizer, 1)
+        assert ts.memory_report(model)["disk_bytes"]["state"]
+        return snapshot(model)
+
+    assert_same_bits(run(True), run(False))
+
+
+@pytest.mark.parametrize("kinds", list(itertools.permutations([torch.optim.SGD, torch.optim.AdamW])))
+def test_the_checkpoint_of_another_kind_of_optimizer_is_refused(kinds):
+    model = models.net()
+    _, optimizer = ts.wrap(model, kinds[0](model.parameters(), lr=0.1))
+    with pytest.raises(ts.CheckpointError, match="another kind of optimizer"):
+        optimizer.load_state_dict(kinds[1](model.parameters(), lr=0.5).state_dict())
+    assert optimizer.param_groups[0]["lr"] == 0.1
+
+
+def test_an_error_between_the_buckets_of_another_optimizers_step_makes_it_unusable(cuda, monkeypatch):
+    model = models.net(width=128).to(cuda)
+    _, optimizer = ts.wrap(model, torch.optim.RMSprop(model.parameters()))
+    loops.backward(model, 0)
+    monkeypatch.setattr(Shadow, "step", mock.Mock(side_effect=[None, torch.OutOfMemoryError]))
+    with pytest.raises(torch.OutOfMemoryError):
+        optimizer.step()
+    with pytest.raises(ts.TrainStreamError, match="partly updated"):
+        optimizer.state_dict()

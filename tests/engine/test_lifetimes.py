@@ -15,7 +15,7 @@ import torch
 import ts_integrations as ts
 from tests import simulator
 from tests.harness import loops, models, native_jobs, ram
-from tests.harness.parity import offloading
+from tests.harness.parity import assert_close, offloading, snapshot
 
 ROOT = Path(__file__).parents[2]
 
@@ -68,24 +68,37 @@ def test_a_model_that_refers_to_its_optimizer_is_freed_with_it(cuda, options):
 
 
 LEAVING = """
-import sys, time, torch
+import atexit, sys, threading, time, torch
 from tests.harness import loops
+from tests.harness.parity import snapshot
 from ts_integrations.offload.optimizer.update import Update
 
+def carry_on():
+    threading.main_thread().join()
+    loops.train(model, optimizer, 1)
+
 model, optimizer = loops.build(True, "cuda", offload_dir=sys.argv[1], **loops.EVERYTHING)
+atexit.register(lambda: torch.save(snapshot([model, loops.moments(optimizer)]), sys.argv[2]))
 loops.train(model, optimizer, 2)
 loops.backward(model, 0)
 start = Update._start
 Update._start = lambda *args: (time.sleep(0.2), start(*args))[1]
 optimizer.step()
+optimizer.zero_grad()
 assert not optimizer.core._job.done()
 """
 
 
-@pytest.mark.parametrize(("ending", "status"), [("", 0), ("raise MemoryError('of the script')", 1)])
-def test_a_process_that_ends_with_an_update_in_flight_exits_cleanly(cuda, tmp_path, ending, status):
+@pytest.mark.parametrize(
+    ("ending", "status", "more_steps"),
+    [("threading.Thread(target=carry_on).start()", 0, 1), ("raise MemoryError('of the script')", 1, 0)],
+    ids=["a thread trains on", "an exception"],
+)
+def test_an_update_in_flight_when_the_script_ends_is_finished_and_can_be_saved(
+    cuda, tmp_path, ending, status, more_steps
+):
     result = subprocess.run(
-        [sys.executable, "-c", LEAVING + ending, tmp_path],
+        [sys.executable, "-c", LEAVING + ending, tmp_path, saved := tmp_path / "last.pt"],
         cwd=ROOT,
         env=os.environ | simulator.environment(),
         capture_output=True,
@@ -93,5 +106,10 @@ def test_a_process_that_ends_with_an_update_in_flight_exits_cleanly(cuda, tmp_pa
         timeout=300,
     )
     assert result.returncode == status, result.stderr
-    assert result.stderr.endswith("of the script\n") if ending else not result.stderr
-    assert not list(tmp_path.iterdir())
+    assert result.stderr.endswith("of the script\n") if status else not result.stderr, result.stderr
+    assert list(tmp_path.iterdir()) == [saved]
+    model, optimizer = loops.build(False, cuda)
+    loops.train(model, optimizer, 2)
+    loops.train(model, optimizer, 1, clip=None)
+    loops.train(model, optimizer, more_steps)
+    assert_close(torch.load(saved), snapshot([model, loops.moments(optimizer)]))

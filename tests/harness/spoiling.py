@@ -8,7 +8,7 @@ import torch
 
 def _from_a_newer_release(path):
     saved = torch.load(path, weights_only=False)
-    saved.get("optimizer_states", [saved])[0]["trainstream_format"] = 2
+    saved.get("optimizer_states", [saved.get("optimizer", saved)])[0]["trainstream_format"] = 2
     torch.save(saved, path)
 
 

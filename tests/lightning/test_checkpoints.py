@@ -6,7 +6,7 @@ import zipfile
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import AsyncCheckpointIO
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 import ts_integrations as ts
 from tests.harness import models
@@ -95,10 +95,12 @@ def test_the_best_checkpoint_is_tested_after_the_fit(cuda, tmp_path):
 
 
 @every_spoiled_file
-def test_a_spoiled_checkpoint_is_refused_before_the_weights_load(cuda, tmp_path, spoil, message):
+@pytest.mark.parametrize("plugin", [None, TorchCheckpointIO])
+def test_a_spoiled_checkpoint_is_refused_before_the_weights_load(cuda, tmp_path, spoil, message, plugin):
     fit(True, {}, tmp_path, max_epochs=1)
     spoil(tmp_path / "0.ckpt")
     module = Module(models.net(seed=1))
+    run = trainer(True, max_epochs=2, plugins=plugin and [plugin()])
     with pytest.raises(ts.CheckpointError, match=message):
-        trainer(True, max_epochs=2).fit(module, loader(3), ckpt_path=tmp_path / "0.ckpt", weights_only=True)
+        run.fit(module, loader(3), ckpt_path=tmp_path / "0.ckpt", weights_only=True)
     assert_same_bits(module.net, models.net(seed=1))

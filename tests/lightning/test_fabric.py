@@ -8,6 +8,7 @@ import torch
 import ts_integrations as ts
 from tests.harness import models
 from tests.harness.parity import MasterAdamW, assert_parity, assert_same_bits
+from tests.harness.spoiling import every_spoiled_file
 from tests.lightning.scripts import STREAMED, Module, adamw, fabric_loop, moments, strategy
 
 
@@ -109,3 +110,27 @@ def test_a_resumed_loop_has_the_bits_of_the_unbroken_one(cuda, options, tmp_path
 def test_data_parallel_is_refused_with_the_alternative(cuda):
     with pytest.raises(ts.UnsupportedError, match="one process for each GPU"):
         make(True).setup_module(torch.nn.DataParallel(models.net()))
+
+
+def assert_refused_before_the_weights_load(path, spoil, message, kind=torch.optim.AdamW):
+    def set_up(seed, kind):
+        fabric, model = make(True), models.net(seed=seed)
+        model, optimizer = fabric.setup(model, kind(model.parameters()))
+        return fabric, {"model": model, "optimizer": optimizer}
+
+    fabric, state = set_up(0, kind)
+    fabric.save(path, state)
+    spoil(path)
+    fabric, state = set_up(1, torch.optim.AdamW)
+    with pytest.raises(ts.CheckpointError, match=message):
+        fabric.load(path, state)
+    assert_same_bits(state["model"].module, models.net(seed=1))
+
+
+@every_spoiled_file
+def test_a_spoiled_checkpoint_is_refused_before_the_weights_load(cuda, tmp_path, spoil, message):
+    assert_refused_before_the_weights_load(tmp_path / "last.ckpt", spoil, message)
+
+
+def test_so_is_that_of_another_optimizer(cuda, tmp_path):
+    assert_refused_before_the_weights_load(tmp_path / "last.ckpt", str, "another kind", torch.optim.SGD)

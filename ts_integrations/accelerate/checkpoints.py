@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import sys
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -40,5 +41,5 @@ def _check_files(accelerator: Any, options: dict[str, Any], models: object, fold
 
 def load_file(original: Callable[..., Any], file: Any, *args: Any, **kwargs: Any) -> Any:
     if _maps_state.get() and Path(file).match("optimizer*.bin"):
-        kwargs.setdefault("mmap", True)
+        kwargs.setdefault("mmap", zipfile.is_zipfile(file))
     return original(file, *args, **kwargs)

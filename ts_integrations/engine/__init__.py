@@ -1,4 +1,4 @@
-"""Wires offloaders to a model by a plan. The front doors use nothing below this."""
+"""Wires offloaders to a model by a plan. The front doors offload through this alone."""
 
 from ts_integrations.engine.api import (
     find_engine,

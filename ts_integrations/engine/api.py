@@ -73,8 +73,18 @@ def wrap(
     except Exception:
         if previous is None:
             engine.close(torch.device("cpu") if was_on_cpu else None)
+        elif engine is not previous:
+            _reinstate(previous, replacing=engine)
         raise
     return model if optimizer is None else (model, optimizer)
+
+
+def _reinstate(previous: Engine, replacing: Engine) -> None:
+    """An optimizer has refused the new options, so the old ones hold again."""
+    optimizers: list[Optimizer] = list(previous.offloaders.optimizers)
+    engine = Engine(previous.model, previous.config, optimizers, replacing)
+    for each in optimizers:
+        engine.attach(each)
 
 
 def unwrap(model: ModelT, *, device: torch.device | str | None = None) -> ModelT:
@@ -134,7 +144,7 @@ def find_engine(model: nn.Module) -> Engine | None:
 
 
 def _require_engine(model: nn.Module) -> Engine:
-    engine = find_engine(model)
+    engine = find_engine(model) if isinstance(model, nn.Module) else None
     if engine is None:
         raise TrainStreamError(
             f"This {type(model).__name__} is not wrapped. Pass the model given to ts.wrap. "

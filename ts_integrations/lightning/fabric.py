@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from ts_integrations.config import OffloadConfig
 from ts_integrations.engine import Engine, OffloadedOptimizer, find_engine, share_options, wrap
+from ts_integrations.lightning.checkpoints import check_file
 from ts_integrations.lightning.namespaces import Namespace
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class FabricLifecycle(_Stock):
 
     config: OffloadConfig
     _namespace: Namespace
+    _loading_optimizers: Mapping[str, OffloadedOptimizer]
 
     @functools.cached_property
     def _engines(self) -> weakref.WeakSet[Engine]:
@@ -71,12 +73,16 @@ class FabricLifecycle(_Stock):
         return super().setup_module(module), optimizers, scheduler
 
     def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        check_file(path)
         entries = state.items() if isinstance(state, dict) else ()
+        self._loading_optimizers = {
+            key: item for key, item in entries if isinstance(item, OffloadedOptimizer)
+        }
         self._mapped_keys = [key for key, item in entries if isinstance(item, nn.Module | OffloadedOptimizer)]
         try:
             return super().load_checkpoint(path, state, *args, **kwargs)
         finally:
-            del self._mapped_keys
+            del self._mapped_keys, self._loading_optimizers
 
     def _add_model(self, module: nn.Module) -> Engine:
         # With move_to_device=False it has no engine yet, and computes where the user has put it.

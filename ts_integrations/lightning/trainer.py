@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 
 from ts_integrations.config import OffloadConfig
 from ts_integrations.engine import Engine, find_engine, wrap
+from ts_integrations.engine import checkpoint as optimizer_checkpoint
+from ts_integrations.lightning.checkpoints import check_file
 from ts_integrations.lightning.namespaces import Namespace
 
 if TYPE_CHECKING:
@@ -89,6 +91,14 @@ class TrainerLifecycle(_Stock):
             # It clones every tensor where it is, and the GPU may have no room for the weights.
             state.update({name: value.cpu() for name, value in state.items() if torch.is_tensor(value)})
         return state
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Lightning loads the weights before it has built the optimizers, so check what can be now."""
+        check_file(checkpoint_path)
+        loaded = super().load_checkpoint(checkpoint_path, *args, **kwargs)
+        for state in loaded.get("optimizer_states", ()):
+            optimizer_checkpoint.check_format(state)
+        return loaded
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """As in stock, without then moving the state to the device."""

@@ -4,7 +4,7 @@ import collections
 import concurrent.futures
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,8 @@ import torch
 from ts_integrations.runtime import host_memory, system
 from ts_integrations.runtime.disk import Extent, disk_bytes
 from ts_integrations.runtime.native import Array, Encoding, bytes_as_array, bytes_of
-from ts_integrations.runtime.stalls import Cause, exempt_thread, stalled
+from ts_integrations.runtime.stalls import Cause, stalled
+from ts_integrations.runtime.threads import Threads
 from ts_integrations.runtime.traffic import Purpose
 
 PIECE_STEP = 1 << 16
@@ -21,8 +22,8 @@ PIECE_ELEMENTS = 16 * PIECE_STEP  # A fast disk loses a tenth of its rate on req
 _THREADS = 8  # Each call blocks, so this is the disk's queue depth.
 
 
-def _io_threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_THREADS, "trainstream-disk", exempt_thread)
+def _io_threads() -> Threads:
+    return Threads(_THREADS, "trainstream-disk")
 
 
 class DiskArray(NamedTuple):

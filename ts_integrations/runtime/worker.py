@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TypeVar
 
 import torch
@@ -14,7 +14,7 @@ from ts_integrations.errors import DiskError, TrainStreamError
 from ts_integrations.runtime import numa
 from ts_integrations.runtime.cpus import default_threads
 from ts_integrations.runtime.native import HostPool, choose_instruction_set
-from ts_integrations.runtime.stalls import exempt_thread
+from ts_integrations.runtime.threads import Threads
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class Worker:
     def __init__(self, threads: int | None) -> None:
         self._threads = threads
         self._instruction_set = choose_instruction_set(None)  # A bad one is refused now, not in mid-step.
-        self._executor = ThreadPoolExecutor(1, "trainstream-update", exempt_thread)
+        self._executor = Threads(1, "trainstream-update")
         self._failure: TrainStreamError | None = None
         self._process: int | None = None
 
@@ -91,7 +91,10 @@ class Worker:
 
 
 def _explain(failure: BaseException) -> TrainStreamError:
-    outcome = "Weights and optimizer state may be partly updated. Restart from the last checkpoint."
+    outcome = (
+        "Weights and optimizer state may be partly updated. Restart from the last checkpoint, with a new "
+        "model and optimizer."
+    )
     if isinstance(failure, DiskError):
         return DiskError(f"{failure} {outcome}", failure.needed_bytes)
     if not isinstance(failure, Exception):

@@ -1,6 +1,7 @@
 """The patches on Trainer. Each calls straight through unless the user has asked for trainstream."""
 
 import sys
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -82,13 +83,14 @@ def _check_checkpoint(trainer: Any, folder: Any) -> None:
     if folder is True and Path(trainer.args.output_dir).is_dir():
         folder = get_last_checkpoint(trainer.args.output_dir)
     if isinstance(folder, str | Path) and (file := Path(folder, "optimizer.pt")).is_file():
-        checkpoint.check_file(file)
+        for each in file.parent.glob("*.pt"):
+            checkpoint.check_file(each)
         checkpoint.check_format(_mapped(file))
 
 
 def _mapped(file: Path) -> Any:
     """Mapped, the file is no second copy of the state in RAM."""
-    return torch.load(file, "cpu", weights_only=True, mmap=True)
+    return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
 
 
 def _log(stock: Method, trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:

@@ -68,10 +68,6 @@ class HostGradient:
             self._spare[:] = [self._buffer]
 
     @property
-    def is_held(self) -> bool:
-        return self._held is not None
-
-    @property
     def buffer(self) -> Buffer:
         if self._buffer is None:
             spare = self._spare.pop() if self._spare else None

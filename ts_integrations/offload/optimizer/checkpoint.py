@@ -22,6 +22,7 @@ _FORMAT_KEY = "trainstream_format"
 _ZIP_MAGIC = b"PK\x03\x04"
 # These choose among torch's implementations. They belong to this run, not to the one that was saved.
 _OWN_KEYS = ("params", "fused", "foreach", "capturable")
+_ADDED_KEYS = {*_OWN_KEYS, "param_names", "initial_lr"}
 
 
 def load(optimizer: Optimizer, core: Core, state_dict: dict[str, Any]) -> None:
@@ -73,6 +74,7 @@ def _match(
     params: dict[object, torch.Tensor] = {}
     groups = []
     for own, saved in zip(optimizer.param_groups, saved_groups, strict=True):
+        _check_kind(optimizer, saved)
         params.update(zip(saved["params"], own["params"], strict=True))
         groups.append({**own, **saved, **{key: own[key] for key in _OWN_KEYS if key in own}})
         if isinstance(optimizer, AdamW):  # AdamW stays AdamW, as in stock.
@@ -86,6 +88,17 @@ def _match(
         else:
             entries[key] = entry
     return groups, entries
+
+
+def _check_kind(optimizer: Optimizer, saved: Group) -> None:
+    """Older versions of torch saved fewer switches, and schedulers add keys, so neither alone is a sign."""
+    own = {key for key, value in optimizer.defaults.items() if not isinstance(value, bool | None)}
+    missing, foreign = own - saved.keys(), saved.keys() - optimizer.defaults.keys() - _ADDED_KEYS
+    if missing and foreign:
+        raise CheckpointError(
+            f"The state dict is of another kind of optimizer: it has {sorted(map(str, foreign))} and lacks "
+            f"{sorted(missing)}. Build the optimizer that saved it, or load only the model's weights."
+        )
 
 
 def _saved_groups(optimizer: Optimizer, state_dict: dict[str, Any]) -> list[Group]:

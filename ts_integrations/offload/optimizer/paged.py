@@ -117,8 +117,9 @@ class PagedCore(Core):
                 outcomes.append(self._step_bucket(Shadow(optimizer, self._stock, shared), bucket, optimizer))
         except DiskError as error:
             self.gradients.worker.fail(error)
-        except (KeyboardInterrupt, SystemExit) as interruption:  # Some buckets have had their step.
-            self.gradients.worker.poison(interruption)
+        except BaseException as error:
+            if outcomes or not isinstance(error, Exception):  # Some buckets have had their step.
+                self.gradients.worker.poison(error)
             raise
         finally:
             self._pager.end_step()
