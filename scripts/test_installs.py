@@ -31,7 +31,8 @@ def build(python, folder):
     run("git", "clone", ROOT, "clone", cwd=folder)
     run("uv", "build", "--python", python, "--out-dir", "dist", "clone", cwd=folder)
     wheel, sdist = (next(folder.glob(f"dist/*{suffix}")).as_uri() for suffix in (".whl", ".tar.gz"))
-    return {"wheel": wheel, "sdist": sdist, "git": f"git+{(folder / 'clone').as_uri()}"}
+    git = f"git+file://localhost{folder / 'clone'}"  # pip 23 takes no URL without a host after a name.
+    return {"wheel": wheel, "sdist": sdist, "git": git}
 
 
 def install_and_train(python, installer, url, folder):
