@@ -76,12 +76,11 @@ def test_7b_is_refused_with_16_gib_of_ram(run, folder):
     assert "--lora-rank" in out
 
 
-def test_the_readme_shows_what_the_command_prints(run, folder, tmp_path, monkeypatch):
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
+def test_the_readme_shows_what_the_command_prints(run, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    readme = Path("README.md").read_text()
     command, shown = re.search(r"```console\n\$ trainstream (plan .*?)\n(.*?)```", readme, re.DOTALL).groups()
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "100")
-    os.symlink(folder(), shlex.split(command)[1])
     code, out, _ = run(*shlex.split(command))
     assert code == 0
     # Versions of transformers differ a little in what they keep for backward.
