@@ -1,6 +1,5 @@
 """save_state, load_state and save_model."""
 
-import gc
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ from safetensors.torch import load_model
 
 import ts_integrations as ts
 from tests.accelerate.loops import EVERYTHING, accelerator_for, adamw, causal_loss, decay, loader, train
+from tests.harness import garbage
 from tests.harness.models import MiB, llama, net, reference_llama
 from tests.harness.parity import assert_close, assert_same_bits, offloading, snapshot
 from tests.harness.spoiling import every_spoiled_file
@@ -67,7 +67,7 @@ def test_checkpoints_pass_between_stock_and_offloaded_runs(saver_offloads, cuda,
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop])
 def test_load_state_maps_the_optimizers_file_and_keeps_nothing_of_it(kind, tmp_path):
     def is_mapped():
-        gc.collect()
+        garbage.collect()
         return str(tmp_path / "optimizer.bin") in Path("/proc/self/maps").read_text()
 
     accelerator, model, seen = accelerator_for(True, cpu=True), net(), []

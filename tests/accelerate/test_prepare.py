@@ -1,6 +1,5 @@
 """Models and optimizers find each other, however they are handed to prepare."""
 
-import gc
 import pickle
 
 import pytest
@@ -9,6 +8,7 @@ from torch import nn
 
 import ts_integrations as ts
 from tests.accelerate.loops import EVERYTHING, accelerator_for, adamw, decay, loader, train
+from tests.harness import garbage
 from tests.harness.models import llama, net, tokens
 from tests.harness.parity import assert_parity, offloading
 from ts_integrations.engine import find_engine
@@ -172,7 +172,7 @@ def test_state_that_an_optimizer_already_has_never_visits_the_device(cuda):
 def test_free_memory_frees_the_device_and_the_host(cuda):
     def in_use():
         torch.cuda.synchronize()
-        gc.collect()
+        garbage.collect()
         return torch.cuda.memory_allocated(), ts.pinned_stats()["total"]
 
     accelerator = accelerator_for(True, EVERYTHING)

@@ -1,12 +1,10 @@
 """Budgets this small hold on the simulator alone: a real allocator reserves 20 MiB segments."""
 
-import gc
-
 import pytest
 import torch
 
 import ts_integrations as ts
-from tests.harness import loops, models
+from tests.harness import garbage, loops, models
 from tests.harness.models import MiB
 from tests.harness.parity import assert_close, assert_same_bits, offloading, snapshot
 
@@ -16,7 +14,7 @@ REFERENCE_BATCH = (8, 128)
 @pytest.fixture(autouse=True)
 def used(sim):
     """Bytes that other tests have left on the device."""
-    gc.collect()
+    garbage.collect()
     torch.cuda.reset_peak_memory_stats()
     return torch.cuda.memory_allocated()
 
@@ -71,7 +69,7 @@ def test_130_mib_of_weights_train_on_32_mib_with_no_options(cuda, device_limit, 
 
 def test_auto_offloads_less_as_the_budget_grows_and_nothing_where_all_fits(cuda, used):
     def run(budget):
-        gc.collect()
+        garbage.collect()
         model, optimizer = _wrapped(models.net(width=96, depth=12), cuda, device_memory=budget * MiB + used)
         torch.cuda.reset_peak_memory_stats()
         loops.train(model, optimizer, 2, shape=(8, 32))
@@ -150,7 +148,7 @@ def test_a_budget_below_the_fixed_weights_is_refused_before_anything_moves(cuda)
 
 def test_a_budget_that_a_batch_cannot_meet_is_refused_with_the_smallest_that_works(cuda, used):
     def attempt(budget):
-        gc.collect()
+        garbage.collect()
         torch.cuda.reset_peak_memory_stats()
         model, optimizer = _wrapped(models.net(width=128, depth=6), cuda, device_memory=budget)
         before = snapshot(model)

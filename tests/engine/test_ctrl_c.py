@@ -1,6 +1,5 @@
 """Ctrl-C ends a wait while what it waits for is still stuck. The state is then whole, or refuses all use."""
 
-import gc
 import io
 import sys
 import weakref
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 import ts_integrations as ts
-from tests.harness import loops, models
+from tests.harness import garbage, loops, models
 from tests.harness.parity import assert_same_bits, snapshot
 from tests.harness.waits import ctrl_c, held_back
 from ts_integrations.runtime import disk, host_memory, system
@@ -120,7 +119,7 @@ def test_ctrl_c_in_another_optimizers_step_makes_it_unusable(cuda, monkeypatch):
     assert_unusable(optimizer)
     reference = weakref.ref(optimizer)
     del optimizer
-    gc.collect()
+    garbage.collect()
     assert reference() is None  # So a restart in the same process has its RAM.
 
 

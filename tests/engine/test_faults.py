@@ -1,4 +1,3 @@
-import gc
 import itertools
 from unittest import mock
 
@@ -6,7 +5,7 @@ import pytest
 import torch
 
 import ts_integrations as ts
-from tests.harness import loops, models
+from tests.harness import garbage, loops, models
 from tests.harness.models import MiB
 from tests.harness.parity import assert_same_bits, snapshot
 from ts_integrations.offload.optimizer.shadow import Shadow
@@ -14,8 +13,7 @@ from ts_integrations.offload.optimizer.shadow import Shadow
 
 def _usage(optimizer):
     optimizer.synchronize()
-    while gc.collect():
-        pass
+    garbage.collect()
     return torch.cuda.memory_allocated(), ts.pinned_stats()
 
 

@@ -1,7 +1,6 @@
 """Things that people do to models, beyond a plain loop, each against stock."""
 
 import copy
-import gc
 import multiprocessing
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 import ts_integrations as ts
-from tests.harness import loops, models
+from tests.harness import garbage, loops, models
 from tests.harness.models import MiB
 from tests.harness.parity import assert_close, assert_parity, assert_same_bits, offloading, snapshot
 
@@ -237,7 +236,7 @@ def test_parameters_that_are_replaced_in_a_group_are_let_go_and_their_successors
         state = optimizer.state.pop(param)
         param = optimizer.param_groups[0]["params"][0] = nn.Parameter(param.detach().clone())
         optimizer.state[param] = state
-        gc.collect()
+        garbage.collect()
         pinned.append(ts.pinned_stats()["total"])
     assert pinned[-1] <= pinned[2]
     assert optimizer.state[param]["step"] == 6
@@ -246,7 +245,7 @@ def test_parameters_that_are_replaced_in_a_group_are_let_go_and_their_successors
 def test_gradients_go_on_streaming_after_a_temporary_optimizer(cuda):
     model, _optimizer = loops.build(True, cuda, gradients=True)
     ts.OffloadAdamW(model.parameters())
-    gc.collect()
+    garbage.collect()
     with offloading("gradients"):
         loops.backward(model, 0)
 

@@ -1,6 +1,5 @@
 """Nothing outlives its use, and nothing holds a process up."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import torch
 
 import ts_integrations as ts
 from tests import simulator
-from tests.harness import loops, models, native_jobs, ram
+from tests.harness import garbage, loops, models, native_jobs, ram
 from tests.harness.parity import assert_close, offloading, snapshot
 
 ROOT = Path(__file__).parents[2]
@@ -22,8 +21,7 @@ ROOT = Path(__file__).parents[2]
 
 def _usage():
     native_jobs.finish()
-    while gc.collect():
-        pass
+    garbage.collect()
     process = psutil.Process()
     counts = {"threads": process.num_threads(), "files": process.num_fds()}
     sizes = {"pinned": ts.pinned_stats()["total"], "mapped": ram.offload_mappings()}

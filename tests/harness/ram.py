@@ -1,11 +1,11 @@
 """This process's RAM, as the kernel counts it."""
 
 import contextlib
-import gc
 import re
 import types
 from pathlib import Path
 
+from tests.harness import garbage
 from ts_integrations.runtime import system
 
 
@@ -16,7 +16,7 @@ def _status(field):
 @contextlib.contextmanager
 def peak_growth():
     """After the block, `nbytes` is how far the resident set rose above where it began."""
-    gc.collect()
+    garbage.collect()
     system.trim_heap()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, growth = _status("VmRSS"), types.SimpleNamespace()
@@ -26,7 +26,7 @@ def peak_growth():
 
 def offload_mappings():
     """The bytes of the mappings that a fork would not copy, which are this package's host buffers."""
-    gc.collect()
+    garbage.collect()
     entries = re.findall(
         r"^Size:\s+(\d+) kB.*?^VmFlags:([^\n]*)", Path("/proc/self/smaps").read_text(), re.S | re.M
     )

@@ -1,7 +1,6 @@
 """Saving and loading make no second copy of the state in RAM. These run on the CPU."""
 
 import functools
-import gc
 import tracemalloc
 from pathlib import Path
 
@@ -10,13 +9,13 @@ import pytest
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from tests.harness import models
+from tests.harness import garbage, models
 from tests.harness.parity import assert_same_bits
 from tests.lightning.scripts import Module, adamw, fabric_loop, loader, trainer
 
 
 def is_mapped(path):
-    gc.collect()
+    garbage.collect()
     return str(path) in Path("/proc/self/maps").read_text()
 
 

@@ -1,11 +1,9 @@
-import gc
-
 import pytest
 import torch
 from torch import nn
 
 import ts_integrations as ts
-from tests.harness import loops, models
+from tests.harness import garbage, loops, models
 from tests.harness.parity import assert_parity, assert_same_bits, offloading, snapshot
 
 BATCH = (16, 32)
@@ -16,7 +14,7 @@ def _downloaded():
 
 
 def _peak(run):
-    gc.collect()
+    garbage.collect()
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -1,4 +1,3 @@
-import gc
 import io
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from torch import nn
 import ts_integrations as ts
 from tests import simulator
 from tests.distributed import launching
-from tests.harness import loops, models
+from tests.harness import garbage, loops, models
 from tests.harness.parity import assert_close, assert_same_bits, offloading, snapshot
 
 
@@ -53,7 +52,7 @@ def _resume_from_file(path):
 
 
 def test_a_new_process_resumes_with_the_same_bits_and_no_higher_device_peak(cuda, tmp_path):
-    gc.collect()
+    garbage.collect()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     with offloading("gradients"):

@@ -1,5 +1,4 @@
 import copy
-import gc
 
 import peft
 import pytest
@@ -8,7 +7,7 @@ import transformers as hf
 from torch.utils.checkpoint import checkpoint
 
 import ts_integrations as ts
-from tests.harness import loops, models
+from tests.harness import garbage, loops, models
 from tests.harness.parity import assert_close, assert_parity, assert_same_bits
 from ts_integrations.offload.loss.deferred import DeferredLogits
 
@@ -51,7 +50,7 @@ def test_with_50_000_tokens_it_matches_stock_in_a_quarter_of_the_memory(cuda, dt
         model = models.llama(1, vocabulary=50_000).to(cuda, dtype)
         if chunked:
             ts.wrap(model, chunked_loss=True, activations=False, weights=False)
-        gc.collect()
+        garbage.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         result = outcome(model, models.tokens(0, (2, 256), 50_000, cuda))

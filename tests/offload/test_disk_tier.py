@@ -1,11 +1,10 @@
 import copy
-import gc
 
 import pytest
 import torch
 
 import ts_integrations as ts
-from tests.harness import loops, models, ram
+from tests.harness import garbage, loops, models, ram
 from tests.harness.parity import assert_same_bits, snapshot, spilling
 from ts_integrations.runtime.disk_queues import PIECE_ELEMENTS, DiskRing
 
@@ -294,7 +293,7 @@ def test_unwrapping_brings_everything_back_and_frees_the_disk(tmp_path):
     import psutil
 
     def open_files():
-        gc.collect()
+        garbage.collect()
         return psutil.Process().num_fds()
 
     before = open_files()

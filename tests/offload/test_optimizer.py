@@ -1,5 +1,4 @@
 import copy
-import gc
 import pickle
 import threading
 import weakref
@@ -11,7 +10,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import ts_integrations as ts
-from tests.harness import loops, models
+from tests.harness import garbage, loops, models
 from tests.harness.parity import MasterAdamW, assert_close, assert_parity, assert_same_bits, snapshot
 from ts_integrations.runtime.native import HostPool
 
@@ -235,7 +234,7 @@ def test_a_copy_of_model_and_optimizer_trains_on_by_itself(kind, duplicate):
 
 
 def test_a_dropped_optimizer_frees_its_memory_its_threads_and_its_hooks(cuda):
-    gc.collect()
+    garbage.collect()
     pinned, threads = ts.pinned_stats(), set(threading.enumerate())
     model, optimizer = loops.build(True, cuda, activations=False)
     loops.train(model, optimizer)
@@ -243,7 +242,7 @@ def test_a_dropped_optimizer_frees_its_memory_its_threads_and_its_hooks(cuda):
     workers = set(threading.enumerate()) - threads
     optimizer.synchronize()
     del optimizer
-    gc.collect()
+    garbage.collect()
     for worker in workers:
         worker.join(30)
     assert reference() is None

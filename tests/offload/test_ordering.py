@@ -1,6 +1,5 @@
 """Each wait and hold that ordinary training happens to cover by another, put where it stands alone."""
 
-import gc
 import time
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 from torch import nn
 
 import ts_integrations as ts
-from tests.harness import loops, models
+from tests.harness import garbage, loops, models
 from tests.harness.parity import assert_parity, assert_same_bits, snapshot
 from ts_integrations.engine import find_engine
 from ts_integrations.offload.activations import HostDepot
@@ -43,7 +42,7 @@ def _pinned(link, value=1.0):
 
 
 def _allocated():
-    gc.collect()
+    garbage.collect()
     return torch.cuda.memory_allocated()
 
 
@@ -243,10 +242,10 @@ def test_a_model_may_be_dropped_during_its_update(link, monkeypatch):
     model, optimizer = loops.build(True, link.device)
     loops.train(model, optimizer)
     optimizer.core._job.result()
-    gc.collect()
+    garbage.collect()
     before = torch.cuda.memory_allocated()
     del model, optimizer
-    gc.collect()
+    garbage.collect()
     assert torch.cuda.memory_allocated() < before
     monkeypatch.undo()
     for region in unpinned:

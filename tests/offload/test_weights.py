@@ -1,5 +1,4 @@
 import copy
-import gc
 import io
 import threading
 
@@ -10,7 +9,7 @@ import transformers
 from torch import nn
 
 import ts_integrations as ts
-from tests.harness import architectures, loops, models
+from tests.harness import architectures, garbage, loops, models
 from tests.harness.models import MiB
 from tests.harness.parity import assert_close, assert_parity, assert_same_bits, offloading, snapshot
 
@@ -28,7 +27,7 @@ def test_a_model_reaches_the_device_without_being_whole_there_or_twice_on_the_ho
         while not stop.wait(0.001):
             peak[0] = max(peak[0], process.memory_info().rss)
 
-    gc.collect()
+    garbage.collect()
     rss, allocated = process.memory_info().rss, torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     sampler = threading.Thread(target=sample)

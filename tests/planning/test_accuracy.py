@@ -2,14 +2,13 @@
 
 import copy
 import functools
-import gc
 
 import pytest
 import torch
 import transformers as hf
 
 import ts_integrations as ts
-from tests.harness import ram
+from tests.harness import garbage, ram
 from ts_integrations.cli import models
 from ts_integrations.planning.footprint import Workload
 from ts_integrations.planning.hardware import Hardware
@@ -69,7 +68,7 @@ def compare(name, footprint, recipe, share, accumulation=1, too_high=1.25, **opt
     predicted = plan(footprint, workload, GPU, config.replace(device_memory=budget))
     assert predicted.fits
 
-    gc.collect()
+    garbage.collect()
     torch.cuda.reset_peak_memory_stats()
     device_before, host_before = torch.cuda.memory_allocated(), ram.offload_mappings()
     model = models.build(recipe, copy.deepcopy(CONFIGS[name]))

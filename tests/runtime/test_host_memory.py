@@ -10,7 +10,7 @@ import torch
 
 import ts_integrations as ts
 from tests.distributed.launching import NO_GPU, python
-from tests.harness import loops, models
+from tests.harness import garbage, loops, models
 from tests.harness.parity import assert_same_bits
 from ts_integrations.runtime import host_memory
 from ts_integrations.runtime.link import Copy, Link
@@ -19,12 +19,11 @@ from ts_integrations.runtime.traffic import Purpose
 
 def collect_all():
     """A dropped optimizer's finalizer leaves more garbage."""
-    while gc.collect():
-        pass
+    garbage.collect()
 
 
 def test_pinned_memory_has_the_size_asked_for_and_is_counted_until_it_is_freed(cuda):
-    gc.collect()
+    garbage.collect()
     before = ts.pinned_stats()
     numel = (1 << 20) + 1
     tensor = host_memory.allocate(numel, torch.float32, Purpose.GRADIENTS, Link.to(cuda))
@@ -45,7 +44,7 @@ def test_memory_that_is_dropped_during_a_copy_is_unpinned_after_it(cuda):
 
 
 def test_host_bytes_are_within_two_percent_of_the_need_just_past_a_power_of_two(cuda):
-    gc.collect()
+    garbage.collect()
     before = ts.pinned_stats()["total"]
     params = [torch.nn.Parameter(torch.zeros((1 << 18) + 1, device=cuda)) for _ in range(4)]
     optimizer = ts.OffloadAdamW(params)
@@ -105,7 +104,7 @@ def test_a_forked_child_does_not_collect_a_dropped_model_whose_events_would_call
         dropped = weakref.ref(model)
         del model, optimizer
         if not (child := os.fork()):
-            gc.collect()
+            garbage.collect()
             os._exit(dropped() is None)
     finally:
         gc.enable()

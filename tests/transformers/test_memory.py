@@ -1,11 +1,10 @@
 """Models train on devices that stock training, or their weights alone, would not fit."""
 
-import gc
-
 import pytest
 import torch
 from transformers import TrainerCallback
 
+from tests.harness import garbage
 from tests.harness.models import MiB, llama, reference_llama
 from tests.harness.parity import assert_parity, assert_same_bits, snapshot
 from tests.transformers.scenarios import build, fit, rows
@@ -38,7 +37,7 @@ def test_130_mib_of_weights_train_save_and_resume_in_32_mib(device_limit):
 
     device_limit(32 * MiB)
     unbroken = snapshot(fit(trainer(True)))
-    gc.collect()
+    garbage.collect()
     resumed = trainer(False, callbacks=[TrainStreamCallback()])
     assert_same_bits(fit(resumed, resume_from_checkpoint="offloaded/checkpoint-1"), unbroken)
 
@@ -61,7 +60,7 @@ def test_optimizer_state_stays_off_the_device_in_a_second_run():
     peak = Peak()
     trainer = build(True, model=llama(hidden=128), trainer={"callbacks": [peak]})
     trainer.train()
-    gc.collect()
+    garbage.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     trainer.train()
