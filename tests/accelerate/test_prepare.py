@@ -8,7 +8,7 @@ from torch import nn
 
 import ts_integrations as ts
 from tests.accelerate.loops import EVERYTHING, accelerator_for, adamw, decay, loader, train
-from tests.harness import garbage
+from tests.harness import garbage, native_jobs
 from tests.harness.models import llama, net, tokens
 from tests.harness.parity import assert_parity, offloading
 from ts_integrations.engine import find_engine
@@ -171,6 +171,7 @@ def test_state_that_an_optimizer_already_has_never_visits_the_device(cuda):
 
 def test_free_memory_frees_the_device_and_the_host(cuda):
     def in_use():
+        native_jobs.finish()  # The last update holds its buffers until it ends.
         torch.cuda.synchronize()
         garbage.collect()
         return torch.cuda.memory_allocated(), ts.pinned_stats()["total"]
