@@ -21,8 +21,8 @@ struct Array {
   Dtype dtype;
   int64_t position = 0;  // of the first element in the tensor that this is a part of
 
-  // The caller vouches that the tensor is contiguous and in host memory. DLPack's device type is no guide:
-  // pinned memory is reported under several.
+  // Refuses a tensor that is not contiguous and in host memory. The caller vouches that its storage is
+  // large enough, and stays where it is.
   static Array from_dlpack(nanobind::capsule capsule);
   // Reads the start of a tensor of bytes as `size` elements.
   static Array from_bytes(nanobind::capsule capsule, Dtype dtype, int64_t size, int64_t position);
